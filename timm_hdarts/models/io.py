@@ -89,7 +89,10 @@ def load_model_metadata(model: str | os.PathLike[str]) -> ModelMetadata:
         bit_depth = 16
     if bit_depth not in (None, 8, 10, 12, 14, 16):
         raise WeightsError(f"bit_depth in the config of {name} must be 8, 10, 12, 14 or 16, not {bit_depth!r:.50}")
-    return ModelMetadata(evaluation, bit_depth, 1 if config.get("data_version", 1) == 1 else 2)
+    data_version = config.get("data_version", 1)
+    if type(data_version) is not int or data_version < 1:
+        raise WeightsError(f"data_version in the config of {name} must be a positive integer, not {data_version!r:.50}")
+    return ModelMetadata(evaluation, bit_depth, data_version)
 
 
 def load_training_fingerprints(model: str | os.PathLike[str]) -> np.ndarray | None:
