@@ -67,9 +67,12 @@ def predict(
     import_package()
     from timm_hdarts.training.config import RunOptions
     from timm_hdarts.utils.logging import logger
+    from timm_hdarts.utils.outputs import PREDICTIONS, check_output_file
     from timm_hdarts.workflows.predict import predict, write_predictions
 
     settings: dict[str, Any] = {"top_k": top_k, "batch_size": batch_size, "precision": precision}
+    if out:
+        check_output_file(out, PREDICTIONS)
     predictions = predict(model, paths, **settings, options=RunOptions(device=device, workers=workers))
     with _open_csv_output(out) as file:
         image_count, error_count = write_predictions(predictions, file)
@@ -83,7 +86,7 @@ def predict(
 @contextmanager
 def _open_csv_output(path: Path | None) -> Iterator[TextIO]:
     """Yields standard output if `path` is None. A file name that is not valid UTF-8 keeps its bytes."""
-    from timm_hdarts.utils.files import create_atomic_path, require_suffix
+    from timm_hdarts.utils.outputs import PREDICTIONS, create_output_file
 
     text_options: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
     if path is None:
@@ -91,8 +94,7 @@ def _open_csv_output(path: Path | None) -> Iterator[TextIO]:
             sys.stdout.reconfigure(**text_options)
         yield sys.stdout
         return
-    require_suffix(path, ".csv")
-    with create_atomic_path(path) as temp_path, temp_path.open("w", **text_options) as file:
+    with create_output_file(path, PREDICTIONS) as temp_path, temp_path.open("w", **text_options) as file:
         yield file
 
 

@@ -104,16 +104,18 @@ def derive(
     import_package()
     from timm_hdarts.search.derive import derive
     from timm_hdarts.training.config import RunOptions
-    from timm_hdarts.utils.files import write_atomically
     from timm_hdarts.utils.logging import is_primary_process
+    from timm_hdarts.utils.outputs import DERIVED_GENOTYPE, check_output_file, write_output_file
 
     budget = _parse_budget(max_mult_adds, max_params, stem, depth, channels, img_size, num_classes)
     arguments: dict[str, Any] = {"method": method, "data": data, "limit": limit, "tuning_steps": tuning_steps}
     arguments = {name: value for name, value in arguments.items() if value is not None}
+    out = out or (run if run.is_dir() else Path()) / _name_derived_file(method, budget)
+    if is_primary_process():
+        check_output_file(out, DERIVED_GENOTYPE)
     genotype = derive(run, budget=budget, **arguments, options=RunOptions(device=device, stop_after=stop_after))
     if is_primary_process():
-        out = out or (run if run.is_dir() else Path()) / _name_derived_file(method, budget)
-        write_atomically(out, genotype.to_json())
+        write_output_file(out, genotype.to_json(), DERIVED_GENOTYPE)
         _print_genotype(genotype, out)
         _print_train_command(genotype, out, data or "DATA", "--out", "runs/train")
 

@@ -7,7 +7,6 @@ import os
 import warnings
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from timm_hdarts.data.config import MAX_IMAGE_SIZE
 from timm_hdarts.errors import HdartsError, InputError
 from timm_hdarts.interop.classifier import MISSING_EXTRA_MESSAGE, create_session, describe_network, wrap_session
 from timm_hdarts.models.io import load_model, load_model_metadata
-from timm_hdarts.utils.files import require_suffix, write_atomically
+from timm_hdarts.utils.outputs import ONNX_MODEL, check_output_file, write_output_file
 
 TOLERANCE = 1e-3
 _EXPORT_OPTIONS: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"], "verbose": False}
@@ -35,15 +34,19 @@ def export_onnx(model: str | os.PathLike[str], file: str | os.PathLike[str]) -> 
     """
     require_exportable(file)
     content, error = serialize_network(load_model(model).eval(), load_model_metadata(model).bit_depth)
-    write_atomically(Path(file), content)
+    write_output_file(file, content, ONNX_MODEL)
     return error
 
 
 def require_exportable(file: str | os.PathLike[str]) -> None:
-    """Checks the name of the output `file` and the optional dependencies, before any work is done."""
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
+    """Checks the output `file` and the optional dependencies, before any work is done."""
+    if not has_onnx_extra():
         raise InputError(MISSING_EXTRA_MESSAGE)
-    require_suffix(file, ".onnx")
+    check_output_file(file, ONNX_MODEL)
+
+
+def has_onnx_extra() -> bool:
+    return all(map(find_spec, ("onnx", "onnxruntime", "onnxscript")))
 
 
 def serialize_network(network: Any, bit_depth: int | None) -> tuple[bytes, float]:

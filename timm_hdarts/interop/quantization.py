@@ -21,8 +21,8 @@ from timm_hdarts.training.config import RunOptions, Settings
 from timm_hdarts.training.distributed import DistributedContext, select_device
 from timm_hdarts.training.evaluation import Evaluator
 from timm_hdarts.training.predictions import summarize_subsets
-from timm_hdarts.utils.files import write_atomically
 from timm_hdarts.utils.logging import logger
+from timm_hdarts.utils.outputs import ONNX_MODEL, write_output_file
 
 MAX_CALIBRATION_IMAGES = 256
 _BATCH_SIZE = 8  # calibration may hold all activations of a batch at once
@@ -79,7 +79,7 @@ def export_int8(
         )
         for x in (float_content, int8_content)
     )
-    write_atomically(Path(file), int8_content)
+    write_output_file(file, int8_content, ONNX_MODEL)
     sizes = len(float_content), len(int8_content)
     return Quantization(float_accuracy, int8_accuracy, *sizes, len(calibration.dataset.subset))
 

@@ -2,12 +2,12 @@
 
 import functools
 import io
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from timm_hdarts.errors import InputError
 from timm_hdarts.genotype.schema import CellGenotype, Genotype
-from timm_hdarts.utils.files import write_atomically
+from timm_hdarts.utils.outputs import DRAWING, check_output_file, write_output_file
 
 if TYPE_CHECKING:  # Matplotlib takes half a second to import, so the functions that draw import it
     from matplotlib.figure import Figure
@@ -27,17 +27,15 @@ def render_figure(figure: "Figure", file_format: str) -> bytes:
     return buffer.getvalue()
 
 
-def draw_genotype(genotype: Genotype, path: Path) -> None:
+def draw_genotype(genotype: Genotype, path: str | os.PathLike[str]) -> None:
     """Draws the five cells.
 
     Args:
         genotype: The cells.
         path: The .svg or .png file to write.
     """
-    file_format = path.suffix.lower().removeprefix(".")
-    if file_format not in ("svg", "png"):
-        raise InputError(f"a drawing's name must end in .svg or .png, unlike {path}")
-    write_atomically(path, render_cells(genotype, file_format))
+    check_output_file(path, DRAWING)
+    write_output_file(path, render_cells(genotype, Path(path).suffix.lower().removeprefix(".")), DRAWING)
 
 
 @functools.lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader
 from timm_hdarts.genotype.schema import Genotype
 from timm_hdarts.reporting.cells import render_cells, render_figure
 from timm_hdarts.reporting.error_analysis import ErrorAnalysis
-from timm_hdarts.utils.files import write_atomically
+from timm_hdarts.utils.outputs import EVALUATION_REPORT, RUN_FILE, write_output_file
 
 _STYLES = ("o-", "s--", "^-", "d--", "v-")  # distinguishable without color, and where they overlap
 _MAX_MARKERS = 30
@@ -72,8 +72,7 @@ def write_report(
         detail_tables: The tables at the end, before the settings.
         analysis: The errors of the last validation.
     """
-    _write_page(
-        directory / "report.html",
+    page = _render_page(
         settings=settings,
         metrics=metrics,
         summary=summary,
@@ -87,6 +86,7 @@ def write_report(
         detail_tables=detail_tables,
         analysis=analysis,
     )
+    write_output_file(directory / "report.html", page, RUN_FILE)
 
 
 def write_evaluation_report(file: Path, settings: dict[str, Any], analysis: ErrorAnalysis) -> None:
@@ -97,14 +97,13 @@ def write_evaluation_report(file: Path, settings: dict[str, Any], analysis: Erro
         settings: The rows of the settings table.
         analysis: The result.
     """
-    _write_page(
-        file, settings={"command": "eval"} | settings, summary=analysis.accuracy.format_summary(), analysis=analysis
-    )
+    summary = analysis.accuracy.format_summary()
+    page = _render_page(settings={"command": "eval"} | settings, summary=summary, analysis=analysis)
+    write_output_file(file, page, EVALUATION_REPORT)
 
 
-def _write_page(file: Path, **variables: Any) -> None:
-    template = _TEMPLATES.get_template("report.html.jinja")
-    write_atomically(file, template.render(variables, encode_data_uri=_encode_data_uri))
+def _render_page(**variables: Any) -> str:
+    return _TEMPLATES.get_template("report.html.jinja").render(variables, encode_data_uri=_encode_data_uri)
 
 
 def _render_charts(charts: list[Chart]) -> bytes:

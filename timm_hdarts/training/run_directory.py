@@ -16,8 +16,15 @@ from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.migrations import CHECKPOINT_MIGRATIONS, SETTINGS_MIGRATIONS, migrate
 from timm_hdarts.training.schema import RUN_FORMAT, EpochMetrics, deserialize_recipe
 from timm_hdarts.utils.files import verify_zip_checksums, write_atomically
+from timm_hdarts.utils.outputs import RUN_FILE, check_output_directory, check_output_file, write_output_file
 
-_OUTPUT_NAMES = ("checkpoint.pt", "metrics.jsonl", "report.html", "genotype.json", "alphas.json", "model")
+_RESULT_NAMES = {"train": "model", "search": "genotype.json", "derive": "alphas.json"}  # by command
+_REWRITTEN_NAMES = ("metrics.jsonl", "report.html", "alphas.json", "data_location.json")  # after each epoch
+# A new run would overwrite these entries, or they would pass for its outputs.
+_RESERVED_PATTERNS = (
+    *("checkpoint.pt", *_REWRITTEN_NAMES, "genotype.json", "model", "tensorboard"),
+    *("model.onnx", "perturbation-*", "plan.json", "trials"),
+)
 
 
 class RunDirectory:
@@ -42,24 +49,39 @@ class RunDirectory:
 
     def validate_config(self, settings: Mapping[str, Any]) -> None:
         """Checks `settings` against those of the run to resume, or stores them if there is none."""
-        requested = json.loads(json.dumps({"format": RUN_FORMAT, **settings}))
-        stored = self.read_settings()
-        if stored is None or not self.checkpoint_path.exists():
-            if outputs := [name for name in _OUTPUT_NAMES if (self.path / name).exists()]:
-                raise InputError(f"{self.path} holds {', '.join(outputs)} but no run to resume; choose another --out")
-            write_atomically(self._settings_path, json.dumps(requested, indent=2) + "\n")  # no work was saved yet
-        else:
-            require_same_settings(stored, requested, self._settings_path)
+        if stored := self._check_outputs(settings["command"]):
+            require_same_settings(stored, settings, self._settings_path)
+        else:  # no work was saved yet
+            content = json.dumps({"format": RUN_FORMAT, **settings}, indent=2) + "\n"
+            write_output_file(self._settings_path, content, RUN_FILE)
 
     def load_resumed_settings(self, command: str, context: DistributedContext) -> dict[str, Any] | None:
-        """Returns the settings of the run of `command` that has a checkpoint here, if any, in every process."""
+        """Checks that `command` may run here, and returns the settings of the run that it resumes, if any.
+
+        A run calls it before it reads any input. Every process gets the result.
+        """
 
         def encode_settings() -> bytes:
-            has_checkpoint = os.path.exists(self.checkpoint_path)  # noqa: PTH110 - it never raises
-            return json.dumps(self.read_settings() if has_checkpoint else None).encode()
+            if os.path.exists(self._lock.lock_file):  # noqa: PTH110 - it never raises
+                self.acquire_lock()
+                self.release_lock()
+            return json.dumps(self._check_outputs(command)).encode()
 
-        settings = json.loads(context.run_on_primary(encode_settings))
-        return settings if settings and settings["command"] == command else None
+        return json.loads(context.run_on_primary(encode_settings))
+
+    def _check_outputs(self, command: str) -> dict[str, Any] | None:
+        """Returns the stored settings if there is a checkpoint to resume from."""
+        check_output_directory(self.path, ())
+        stored = self.read_settings()
+        if stored is None or not self.checkpoint_path.exists():
+            check_output_directory(self.path, _RESERVED_PATTERNS, " but no run to resume")
+            check_output_file(self._settings_path, RUN_FILE)
+            return None
+        require_same_settings({"command": stored["command"]}, {"command": command}, self._settings_path)
+        if not (self.path / _RESULT_NAMES[command]).exists():  # a finished run writes nothing
+            for name in _REWRITTEN_NAMES:
+                check_output_file(self.path / name, RUN_FILE)
+        return stored
 
     def read_checkpoint(self) -> bytes | None:
         return self.checkpoint_path.read_bytes() if self.checkpoint_path.exists() else None
@@ -80,7 +102,7 @@ class RunDirectory:
         write_atomically(self.checkpoint_path, buffer.getbuffer())
 
     def save_metrics(self, metrics: list[EpochMetrics]) -> None:
-        write_atomically(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in metrics))
+        write_output_file(self.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in metrics), RUN_FILE)
 
     def read_settings(self) -> dict[str, Any] | None:
         """Returns settings.json in the current format, or None if there is none."""
@@ -103,6 +125,7 @@ def require_same_settings(stored: Mapping[str, Any], requested: Mapping[str, Any
         requested: The settings of this call.
         file: The file in the run's directory that holds `stored`.
     """
+    requested = json.loads(json.dumps({"format": stored.get("format"), **requested}))
     if differences := list(_list_differences(stored, requested)):
         header = f"cannot resume from {file.parent}: the settings or data differ from {file.name}."
         raise InputError("\n  ".join([header, *differences]) + "\nRepeat the run's command, or choose another --out.")
@@ -110,8 +133,6 @@ def require_same_settings(stored: Mapping[str, Any], requested: Mapping[str, Any
 
 def _list_differences(stored: Any, requested: Any, name: str = "") -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(requested, dict):
-        if stored.get("command") != requested.get("command"):
-            stored, requested = {"command": stored.get("command")}, {"command": requested.get("command")}
         for key in stored | requested:
             yield from _list_differences(stored.get(key), requested.get(key), f"{name}.{key}".lstrip("."))
     elif stored != requested:

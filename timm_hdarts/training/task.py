@@ -32,6 +32,9 @@ class Task(ABC):
         """A task may change it, with `epochs`, during a step. The last epoch then ends early."""
         return self.epochs * self.steps_per_epoch
 
+    def prepare_steps(self) -> None:  # noqa: B027 - it is optional
+        """Does the expensive setup, once the directory has accepted `settings` and before a checkpoint is restored."""
+
     def on_resume(self) -> None:  # noqa: B027 - it is optional
         """Called after `modules` and `optimizers` are restored from a checkpoint."""
 

@@ -73,10 +73,13 @@ class TimedClassificationTask(ClassificationTask):
         indices = self.data.validation_indices
         validation_steps = INFERENCE_COST * len(indices) / self.sampler.batch_size
         self.schedule = DeadlineSchedule(self.epochs * self.steps_per_epoch, deadline, validation_steps)
-        self.modules["schedule"] = self.schedule
         sample_size = min(len(indices), max(_MIN_SAMPLE_SIZE, self.sampler.image_count // _SAMPLE_DIVISOR))
         sample = sample_stratified(self.data.validation.subset.labels[indices], sample_size, seed=0)
         self._full_validator, self.validator = self.validator, replace(self.validator, indices=indices[sample])
+
+    def prepare_steps(self) -> None:
+        super().prepare_steps()
+        self.modules["schedule"] = self.schedule  # it stays on the CPU
 
     @property
     def total_steps(self) -> int:

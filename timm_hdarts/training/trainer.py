@@ -18,6 +18,7 @@ from timm_hdarts.training.run_directory import RunDirectory
 from timm_hdarts.training.schema import TrainerState, restore_checkpoint, serialize_checkpoint
 from timm_hdarts.training.task import Outcome, StepIterator, Task
 from timm_hdarts.utils.logging import format_duration, logger, track_progress
+from timm_hdarts.utils.outputs import check_output_directory
 
 _DEVICE_READ_INTERVAL = 50  # steps
 _MAX_REPORT_TIME_FRACTION = 0.02  # on a GPU, drawing a report takes a large part of an epoch
@@ -60,6 +61,7 @@ class Trainer:
         if state.epoch == task.epochs and context.all_reduce_any(has_result)[0]:
             logger.info(f"The run in {path} has already finished; nothing was changed.")
             return True
+        context.run_on_primary(lambda: check_output_directory(path, [task.result_name], " of another run"))
         if is_resumed:
             logger.info(f"Continuing after {state.epoch} epoch(s) and {state.step} step(s).")
         if is_resumed and state.step == 0:
@@ -80,6 +82,7 @@ class Trainer:
             raise InputError("the processes of this run have different settings or data; give every host the same")
         context.run_on_primary(self.directory.acquire_lock)
         context.run_on_primary(lambda: self.directory.validate_config(self.task.settings))
+        self.task.prepare_steps()
         if not context.all_reduce_any(context.is_primary and self.directory.checkpoint_path.exists())[0]:
             return False
         checkpoint = self.directory.decode_checkpoint(context.run_on_primary(self.directory.read_checkpoint))

@@ -34,7 +34,11 @@ def create_atomic_path(path: Path) -> Iterator[Path]:
 
 def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
     with create_atomic_path(path) as temp_path:
-        temp_path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        temp_path.write_bytes(encode_content(content))
+
+
+def encode_content(content: str | bytes | memoryview) -> bytes | memoryview:
+    return content.encode(errors="replace") if isinstance(content, str) else content
 
 
 def require_suffix(file: str | os.PathLike[str], suffix: str) -> None:

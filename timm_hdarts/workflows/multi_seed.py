@@ -16,7 +16,12 @@ from timm_hdarts.training.config import RunOptions, Settings
 from timm_hdarts.training.distributed import init_distributed
 from timm_hdarts.training.task import Outcome
 from timm_hdarts.utils.logging import logger
-from timm_hdarts.workflows.select import SelectSettings, lock_selection_directory, select
+from timm_hdarts.workflows.select import SelectSettings, select
+from timm_hdarts.workflows.selection_directory import (
+    check_selection_directory,
+    lock_selection_directory,
+    require_same_seed_series,
+)
 
 MAX_SEEDS = 1000
 SELECTION_EPOCH_FRACTION = 1 / 3  # of a search's epochs, for the last round
@@ -50,8 +55,10 @@ def search(
     require_range("seeds", seeds, 1, MAX_SEEDS)
     settings = replace(settings.apply_preset(), holdout=settings.holdout or DEFAULT_HOLDOUT)
     select_settings = _derive_select_settings(settings, random)
-    options.open_dataset(data)  # refuses a wrong name before `out` is created
     with init_distributed(options.device) as context:
+        check_selection_directory(Path(out), context)
+        require_same_seed_series(Path(out), f"seed-{settings.seed}", context)
+        options.open_dataset(data)  # refuses a wrong name before `out` is created
         genotypes: dict[str, Genotype] = {}
         with lock_selection_directory(Path(out), context):
             for seed in range(settings.seed, settings.seed + seeds):
