@@ -23,6 +23,7 @@ def save_data_location(directory: Path, data: DataSource, options: RunOptions) -
             "data_dir": options.data_dir and str(Path(options.data_dir).resolve()),
             "image_column": options.image_column,
             "label_column": options.label_column,
+            "split_column": options.split_column,
         }
         write_atomically(directory / FILE_NAME, json.dumps(location, indent=2) + "\n")
 
@@ -36,6 +37,7 @@ def load_data_location(directory: Path, options: RunOptions) -> tuple[str, RunOp
             data_dir=options.data_dir or (location["data_dir"] and Path(location["data_dir"])),
             image_column=options.image_column or location["image_column"],
             label_column=options.label_column or location["label_column"],
+            split_column=options.split_column or location.get("split_column"),  # absent from older files
         )
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         raise InputError(f"{directory} does not record where its images are; name them with --data") from None

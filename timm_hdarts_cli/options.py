@@ -44,6 +44,9 @@ Seed = Annotated[int, typer.Option(help="The seed of the initial weights, the da
 Precision = Annotated[str, typer.Option(metavar="fp32|bf16", help="On a CPU, bf16 bypasses the fused kernels.")]
 ImageColumn = Annotated[str | None, typer.Option(help="The image column of a label table or an hfds/ dataset.")]
 LabelColumn = Annotated[str | None, typer.Option(help="The label column of a label table or an hfds/ dataset.")]
+SplitColumn = Annotated[
+    str | None, typer.Option(metavar="NAME|none", help="The column that gives each row's split, or none.")
+]
 Device = Annotated[str | None, _create_run_option("cpu, cuda or cuda:N. By default a GPU if there is one.")]
 StopAfter = Annotated[float | None, _create_run_option("Save and stop after this time, such as 9m.", **_DURATION)]
 CheckpointEvery = Annotated[float, _create_run_option("The time between checkpoints within an epoch.", **_DURATION)]
@@ -74,6 +77,7 @@ def _declare_data_options(
     data_dir: DataDir = None,
     image_column: ImageColumn = None,
     label_column: LabelColumn = None,
+    split_column: SplitColumn = None,
 ) -> None:
     """The fields of `RunOptions` that read a dataset."""
 

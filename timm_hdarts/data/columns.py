@@ -22,6 +22,7 @@ class ColumnNames(NamedTuple):
 
     image: str | None = None
     label: str | None = None
+    split: str | None = None  # or "none"
 
 
 def find_named_column(name: str, names: Sequence[str], owner: object) -> str:

@@ -76,6 +76,7 @@ class RunOptions:
         data_dir: The directory that holds or receives a named dataset.
         image_column: The image column of a label table or a Hugging Face dataset. By default it is found by content.
         label_column: The label column, likewise. A run resumes only if the columns give the same images and labels.
+        split_column: The column that gives each row's split, or "none" if no column does.
         tensorboard: Whether to log the metrics for TensorBoard too.
     """
 
@@ -86,6 +87,7 @@ class RunOptions:
     data_dir: Path | None = None
     image_column: str | None = None
     label_column: str | None = None
+    split_column: str | None = None
     tensorboard: bool = False
 
     def __post_init__(self) -> None:
@@ -95,7 +97,7 @@ class RunOptions:
             require_range("workers", self.workers, 0, 1024)
 
     def open_dataset(self, data: DataSource, data_version: int = DATA_VERSION) -> DatasetSplits:
-        columns = ColumnNames(self.image_column, self.label_column)
+        columns = ColumnNames(self.image_column, self.label_column, self.split_column)
         return DatasetSplits(data, self.data_dir, self.workers, data_version, columns)
 
     def get_loader_workers(self, device: torch.device) -> int:
