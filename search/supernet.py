@@ -9,7 +9,7 @@ from timm_hdarts.backends.compiler.tracer import LazyTensor, Tracer
 from timm_hdarts.backends.dispatch import try_fused
 from timm_hdarts.genotype.schema import CELL_NAMES, is_reduction
 from timm_hdarts.models.cell import build_cell_configs, check_network_size
-from timm_hdarts.models.network import create_stem
+from timm_hdarts.models.network import CIFAR_STEM_MULTIPLIER, create_stem
 from timm_hdarts.search.mixed_op import MixedCell, MixingIndices
 from timm_hdarts.search.objective import compute_entropy
 from timm_hdarts.search.space import PAPER_SPACE, Choice, SearchSpace
@@ -71,7 +71,7 @@ class Supernet(nn.Module):
     ) -> None:
         super().__init__()
         check_network_size(depth, channels)
-        self.stem = create_stem("cifar", in_chans, channels)[0]
+        self.stem = create_stem("cifar", in_chans, CIFAR_STEM_MULTIPLIER * channels)[0]
         self.mixing_shape, concat_counts = space.shape, dict.fromkeys(CELL_NAMES, space.node_count)
         configs = list(build_cell_configs(depth, channels, 3 * channels, False, concat_counts))
         self.cells = nn.ModuleList(MixedCell(space, config) for config in configs)

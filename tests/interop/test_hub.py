@@ -110,7 +110,8 @@ def test_pushed_weights_can_replace_a_packaged_entry(hub, run_client):
     results = run_client(f"""
 from timm_hdarts.models import io, pretrained
 api.push("hdarts_cifar", "owner/cifar", public=True)
-pretrained.PRETRAINED_CFGS["remote_cifar.cifar10"] = pretrained.create_cifar10_cfg(hf_hub_id="owner/cifar@{COMMIT}")
+entry = pretrained.create_cifar10_weights(hf_hub_id="owner/cifar@{COMMIT}")
+pretrained.PRETRAINED_WEIGHTS["remote_cifar.cifar10"] = entry
 timm_hdarts.register("remote", "hdarts")
 for name in ("hdarts_cifar", "remote_cifar"):
     model = timm.create_model(name, pretrained=True).eval()

@@ -128,7 +128,7 @@ def test_fine_tuning_loads_and_checks_weights(arguments, tmp_path):
 
 def test_architecture_error_names_arguments_that_load_the_weights():
     weights = create_small_model(depth=6, channels=2).state_dict()
-    with pytest.raises(WeightsError, match="genotype='darts_v2', depth=6, channels=2;"):
+    with pytest.raises(WeightsError, match="genotype='darts_v2', depth=6, channels=2, stem_channels=6,"):
         create_small_model(genotype=SAME_SHAPE_GENOTYPE).load_state_dict(weights)
 
 

@@ -12,23 +12,13 @@ from torch import Tensor
 from timm_hdarts.data.splits import DatasetSplits
 from timm_hdarts.errors import HdartsError, InputError, WeightsError
 from timm_hdarts.genotype.loading import DEFAULT_GENOTYPE, GenotypeSource, load_genotype
-from timm_hdarts.interop.checkpoints import read_checkpoint
-from timm_hdarts.models.architecture import decode_architecture
+from timm_hdarts.models.architecture import check_architecture, decode_architecture, infer_width_arguments
 from timm_hdarts.models.cell import check_network_size
+from timm_hdarts.models.checkpoints import read_checkpoint
+from timm_hdarts.models.darts_names import convert_state_dict, rename_layers
 from timm_hdarts.models.io import get_class_names, load_model, save_model
-from timm_hdarts.models.network import HdartsNet
+from timm_hdarts.models.network import HdartsNet, resolve_stem_channels
 
-# From the names in the DARTS authors' code, which P-DARTS and PC-DARTS keep, to those of `HdartsNet`.
-_DARTS_RENAMES = (
-    (r"\._ops\.", ".edges."),
-    (r"\.op\.", "."),
-    (r"^stem\.", "stem.0."),
-    (r"^stem0\.([01])\.", r"stem.0.\1."),
-    (r"^stem0\.3\.", "stem.1.1."),
-    (r"^stem0\.4\.", "stem.1.2."),
-    (r"^stem1\.", "stem.2."),
-    (r"^classifier\.", "head.fc."),
-)
 _PREPROCESSING_KEYS = ("input_size", "img_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
 
@@ -43,7 +33,7 @@ def convert(
     """Writes a model directory, and returns the model.
 
     Args:
-        checkpoint: A DARTS, P-DARTS, PC-DARTS or train.py checkpoint.
+        checkpoint: A DARTS, P-DARTS, PC-DARTS, FairDARTS, XNAS or train.py checkpoint.
         out: The model directory to create.
         genotype: The cells of a DARTS-family checkpoint, which does not record them.
         ema: Whether to take the EMA weights of a train.py checkpoint.
@@ -56,11 +46,12 @@ def convert(
     tensors, arguments = read_checkpoint(checkpoint, ema)
     if any(re.search(r"\._ops\.\d+\._ops\.|\.fans\.", name) for name in tensors):
         raise WeightsError(f"{checkpoint} holds a search's supernet; only a trained network can be converted")
-    if "wiring" in tensors:
-        genotype = decode_architecture(tensors["wiring"])[0] if genotype is None else genotype
-    else:
-        for pattern, replacement in _DARTS_RENAMES:
-            tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    if "wiring" in tensors and genotype is None:
+        try:
+            genotype = decode_architecture(tensors["wiring"])[0]
+        except WeightsError as error:
+            raise WeightsError(f"{checkpoint}: {error}. Name the genotype with --genotype") from None
+    tensors = rename_layers(tensors)
     shape = _infer_shape(checkpoint, tensors)
     if genotype is None:
         raise InputError(f"{checkpoint} does not record its genotype; name it with --genotype, such as darts_v2")
@@ -81,15 +72,17 @@ def _infer_shape(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
         shape: dict[str, Any] = {
             "stem": "imagenet" if "stem.2.1.weight" in tensors else "cifar",
             "in_chans": tensors["stem.0.0.weight"].shape[1],
-            "channels": tensors["cells.0.preprocess1.1.weight"].shape[0],
             "num_classes": tensors["head.fc.weight"].shape[0],
             "depth": len({name.split(".")[1] for name in tensors if name.startswith("cells.")}),
+            **infer_width_arguments(tensors),
         }
         check_network_size(shape["depth"], shape["channels"])
+        if shape["stem_channels"] == resolve_stem_channels(shape["stem"], shape["channels"], None):
+            del shape["stem_channels"]
     except (KeyError, IndexError):
         names = ", ".join(list(tensors)[:3]) or "none"
         raise WeightsError(
-            f"{path} is not a network in the layout of DARTS, P-DARTS, PC-DARTS or timm_hdarts (first tensors: {names})"
+            f"{path} is not a network in the layout of DARTS, FairDARTS, XNAS or timm_hdarts (first tensors: {names})"
         ) from None
     except InputError as error:
         raise WeightsError(
@@ -100,17 +93,48 @@ def _infer_shape(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _load_weights_exactly(model: Any, tensors: dict[str, Tensor]) -> None:
-    state = model.state_dict()
-    tensors = {name: value for name, value in state.items() if name.endswith(("wiring", "batches_tracked"))} | tensors
-    model.load_state_dict({"wiring": tensors["wiring"]}, strict=False)  # this check gives the clearer message
-    for name in state | tensors:
-        expected, actual = (tuple(side[name].shape) if name in side else "absent" for side in (state, tensors))
-        if expected != actual:
-            raise WeightsError(
-                f"the weights do not fit this genotype: {name} should be {expected} but is {actual}. "
-                "Give the genotype that they were trained with"
-            )
+    if "wiring" in tensors:
+        check_architecture(tensors, model)  # this check gives the clearer message
+    state, tensors = model.state_dict(), convert_state_dict(tensors, model)
+    differences = {
+        name: f"{name} has the shape {_format_shape(tensors.get(name))} in the checkpoint, and "
+        f"{_format_shape(state.get(name))} in the model"
+        for name in state | tensors
+        if _format_shape(tensors.get(name)) != _format_shape(state.get(name))
+    }
+    if differences:
+        raise WeightsError(_explain_differences(differences, state))
     model.load_state_dict(tensors)
+
+
+def _format_shape(tensor: Tensor | None) -> str:
+    return "(absent)" if tensor is None else str(tuple(tensor.shape))
+
+
+def _explain_differences(differences: dict[str, str], state: dict[str, Tensor]) -> str:
+    """Blames the genotype only for tensors that it determines.
+
+    Args:
+        differences: A description of each tensor that differs, by name.
+        state: The state dict of the model.
+    """
+    edge_names = [name for name in differences if re.match(r"cells\.\d+\.(edges|_ops)\.", name)]
+    unknown_names = [name for name in differences if name not in state and name not in edge_names]
+    if unknown_names:
+        return (
+            f"the checkpoint has {len(unknown_names):,} tensor(s) of layers that this package's networks lack with any "
+            f"genotype, such as {', '.join(unknown_names[:3])}"
+        )
+    name, description = next(iter(differences.items()))
+    if name in edge_names:
+        return f"the weights do not fit this genotype: {description}. Give the genotype that they were trained with"
+    if name.startswith("stem."):
+        return f"the checkpoint's stem is neither DARTS's CIFAR stem nor its ImageNet stem: {description}"
+    if ".se." in name:
+        cause = "its squeeze-and-excitation has other positions or widths than XNAS's"
+    else:
+        cause = "its reduction cells are not at a third and two thirds of the depth"
+    return f"the checkpoint's cells have other sizes: {description}. Either the genotype's concat differs, or {cause}"
 
 
 def _create_base_model(checkpoint: Path, base_model: str | os.PathLike[str] | None, arguments: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 
 from timm_hdarts.errors import HdartsError, InputError
 from timm_hdarts.interop.model_card import render_model_card, update_readme
-from timm_hdarts.models.io import load_model, load_model_metadata, save_model
+from timm_hdarts.models.io import find_pretrained_weights, load_model, load_model_metadata, save_model
 from timm_hdarts.models.network import HdartsNet
 from timm_hdarts.reporting.cells import draw_genotype
 from timm_hdarts.utils.hub_errors import translate_hub_errors
@@ -23,7 +23,8 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, lice
         model: A model directory, a run directory, `hf-hub:USER/REPO` or a name with pretrained weights.
         repo: USER/NAME on the Hub. It is created if it does not exist.
         public: The repository's visibility. An existing repository must already have it.
-        license: A license identifier for the card. By default an existing card keeps its own.
+        license: A license identifier for the card. By default it is that of the weights if they have one, and
+            otherwise an existing card keeps its own.
     """
     network = load_model(model)
     if not isinstance(network, HdartsNet):
@@ -36,7 +37,8 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, lice
         repo = repo if "/" in repo else api.get_full_repo_name(repo)
         exists = _check_existing_repository(api, repo, public)
         readme = _download_readme(api, repo, temp_directory) if exists else ""
-        readme = update_readme(readme, render_model_card(network, repo, metadata), license)
+        section = render_model_card(network, repo, metadata, find_pretrained_weights(model))
+        readme = update_readme(readme, section, license or network.pretrained_cfg.get("license"))
         _validate_readme(api, readme)  # before the repository is created, so that a rejection leaves nothing
         directory = Path(temp_directory, "upload")
         save_model(network, directory, metadata=metadata)

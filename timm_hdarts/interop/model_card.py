@@ -13,14 +13,15 @@ from yaml import YAMLError
 from timm_hdarts.errors import InputError
 from timm_hdarts.models.complexity import compute_complexity
 from timm_hdarts.models.io import ModelMetadata, get_class_names
+from timm_hdarts.models.pretrained import CREDITS, PretrainedWeights
 from timm_hdarts.utils.logging import logger
 
 _GENERATED_SECTION = re.compile(r"<!-- timm_hdarts:begin (\w+) -->\n(.*)\n<!-- timm_hdarts:end -->", re.DOTALL)
 _DEFAULT_METADATA = {"library_name": "timm", "pipeline_tag": "image-classification"}
 
 
-def render_model_card(network: Any, repo: str, metadata: ModelMetadata) -> str:
-    """Returns the generated section of the card."""
+def render_model_card(network: Any, repo: str, metadata: ModelMetadata, entry: PretrainedWeights | None = None) -> str:
+    """Returns the generated section of the card. `entry` is given if `network` has exactly the weights of one."""
     config, class_names = resolve_model_data_config(network), get_class_names(network)
     environment = Environment(loader=PackageLoader("timm_hdarts.interop", "."), autoescape=True, trim_blocks=True)
     body = environment.get_template("model_card.md.jinja").render(
@@ -29,6 +30,8 @@ def render_model_card(network: Any, repo: str, metadata: ModelMetadata) -> str:
         config=config,
         complexity=compute_complexity(network, config["input_size"]),
         evaluation=metadata.evaluation,
+        reported_accuracy=entry and entry.reported_accuracy,
+        credit=CREDITS.get(str(network.pretrained_cfg.get("origin_url"))),  # a config's own text is not trusted
         bit_depth=metadata.bit_depth,
         classes=json.dumps(class_names, ensure_ascii=False) if class_names else None,  # one line cannot end its fence
     )

@@ -16,10 +16,13 @@ from timm_hdarts.errors import InputError, require_range
 from timm_hdarts.genotype.schema import CELL_NAMES, CellGenotype, is_reduction
 from timm_hdarts.layers.dilation import dilate_operation
 from timm_hdarts.layers.operations import FactorizedReduce, create_conv_bn, create_operation
+from timm_hdarts.layers.squeeze_excite import SqueezeExcite
 
 MIN_DEPTH = len(CELL_NAMES)
 MAX_DEPTH = 200
 MAX_CHANNELS = 2048
+# The ratio of a cell's output channels to the hidden channels of its squeeze-and-excitation, as in XNAS.
+SE_RATIOS = {"low_normal": 4, "low_reduce": 8, "mid_normal": 8, "mid_reduce": 8}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class CellConfig:
         channels: The channels of each node.
         out_channels: The channels of the concatenated output.
         reduction_prev: Whether `s0` has twice the resolution of `s1`.
+        se_channels: The hidden channels of the squeeze-and-excitation on the output, or 0 for none.
     """
 
     name: str
@@ -41,6 +45,7 @@ class CellConfig:
     channels: int
     out_channels: int
     reduction_prev: bool
+    se_channels: int = 0
 
     def get_stride(self, source: int) -> int:
         """Returns the stride of the edges from the state at index `source`."""
@@ -70,7 +75,12 @@ def check_network_size(depth: int, channels: int) -> None:
 
 
 def build_cell_configs(
-    depth: int, channels: int, stem_channels: int, stem_reduces: bool, concat_counts: Mapping[str, int]
+    depth: int,
+    channels: int,
+    stem_channels: int,
+    stem_reduces: bool,
+    concat_counts: Mapping[str, int],
+    squeeze_excite: bool = False,
 ) -> Iterator[CellConfig]:
     """Yields the configuration of each cell. Two reduction cells split the network into three levels.
 
@@ -80,6 +90,7 @@ def build_cell_configs(
         stem_channels: The channels of both inputs of the first cell.
         stem_reduces: Whether the first cell's `s0` has twice the resolution of its `s1`.
         concat_counts: The number of nodes that each cell type concatenates.
+        squeeze_excite: Whether the cell types in `SE_RATIOS` end with squeeze-and-excitation.
     """
     reduction_indices = (depth // 3, 2 * depth // 3)
     s0_channels, s1_channels, reduction_prev = stem_channels, stem_channels, stem_reduces
@@ -87,7 +98,9 @@ def build_cell_configs(
         level = sum(index > reduction_index for reduction_index in reduction_indices)
         name = CELL_NAMES[2 * level + (index in reduction_indices)]
         channels *= 2 if is_reduction(name) else 1
-        config = CellConfig(name, s0_channels, s1_channels, channels, concat_counts[name] * channels, reduction_prev)
+        out_channels = concat_counts[name] * channels
+        se_channels = max(1, out_channels // SE_RATIOS[name]) if squeeze_excite and name in SE_RATIOS else 0
+        config = CellConfig(name, s0_channels, s1_channels, channels, out_channels, reduction_prev, se_channels)
         yield config
         s0_channels, s1_channels, reduction_prev = s1_channels, config.out_channels, is_reduction(name)
 
@@ -111,6 +124,9 @@ class Cell(nn.Module):
             create_operation(operation, config.channels, config.get_stride(source), **factory_kwargs)
             for operation, source in genotype.edges
         )
+        self.se = (
+            SqueezeExcite(config.out_channels, config.se_channels, **factory_kwargs) if config.se_channels else None
+        )
         self.drop_path = DropPath(drop_path_rate)
         self.sources = [edge.source for edge in genotype.edges]
         self.starts_node = [index == 0 for node in genotype.nodes for index in range(len(node))]
@@ -124,7 +140,8 @@ class Cell(nn.Module):
             if self.droppable[index]:
                 term = self.drop_path(term)
             states.append(term if self.starts_node[index] else states.pop() + term)
-        return torch.cat([states[state] for state in self.concat], dim=1)
+        output = torch.cat([states[state] for state in self.concat], dim=1)
+        return output if self.se is None else self.se(output)
 
     def dilate(self, s0_dilation: int, s1_dilation: int, output_dilation: int) -> None:
         """Replaces the strides of the cell by dilation.
@@ -149,4 +166,5 @@ class Cell(nn.Module):
             if is_last:
                 states.append(tracer.add_sum(terms))
                 terms = []
-        return tracer.add_concat([states[state] for state in self.concat])
+        output = tracer.add_concat([states[state] for state in self.concat])
+        return output if self.se is None else tracer.trace_module(self.se, output)

@@ -17,7 +17,7 @@ from timm_hdarts.genotype.loading import GenotypeSource, load_genotype
 from timm_hdarts.genotype.schema import Genotype
 from timm_hdarts.layers.operations import FactorizedReduce, create_operation
 from timm_hdarts.models.cell import CellConfig, build_cell_configs, check_network_size
-from timm_hdarts.models.network import MAX_CLASSES, MAX_IN_CHANS, create_stem
+from timm_hdarts.models.network import MAX_CLASSES, MAX_IN_CHANS, create_stem, resolve_stem_channels
 from timm_hdarts.models.registry import DATA_CFGS, SIZES
 
 MAX_IMAGE_SIZE = 16_384
@@ -66,7 +66,15 @@ def compute_complexity(module: nn.Module, input_size: tuple[int, ...]) -> ModelC
 
 
 def compute_network_complexity(
-    genotype: Genotype, stem: str, depth: int, channels: int, img_size: int, num_classes: int, in_chans: int = 3
+    genotype: Genotype,
+    stem: str,
+    depth: int,
+    channels: int,
+    img_size: int,
+    num_classes: int,
+    in_chans: int = 3,
+    stem_channels: int | None = None,
+    squeeze_excite: bool = False,
 ) -> ModelComplexity:
     """Returns what `compute_complexity` counts for an `HdartsNet` without auxiliary head, without building it.
 
@@ -78,17 +86,21 @@ def compute_network_complexity(
         img_size: The height and width of the image.
         num_classes: The number of logits, or 0 for no classifier.
         in_chans: The channels of the image.
+        stem_channels: The channels of the stem's output, or None for the default.
+        squeeze_excite: Whether the network has squeeze-and-excitation.
     """
     check_network_size(depth, channels)
     require_range("img_size", img_size, 1, MAX_IMAGE_SIZE)
     require_range("num_classes", num_classes, 0, MAX_CLASSES)
     require_range("in_chans", in_chans, 1, MAX_IN_CHANS)
-    stages = create_stem(stem, in_chans, channels, device="meta")
+    stem_channels = resolve_stem_channels(stem, channels, stem_channels)
+    stages = create_stem(stem, in_chans, stem_channels, device="meta")
     total, size = _count_layers(stages, img_size)
-    stem_channels = [layer for layer in stages.modules() if isinstance(layer, nn.Conv2d)][-1].out_channels
     concat_counts = {name: len(cell.concat) for name, cell in genotype.cells.items()}
-    for config in build_cell_configs(depth, channels, stem_channels, len(stages) > 1, concat_counts):
+    for config in build_cell_configs(depth, channels, stem_channels, len(stages) > 1, concat_counts, squeeze_excite):
         total += _count_preprocessors(config, size)
+        se_weight_count = 2 * config.out_channels * config.se_channels
+        total += ModelComplexity(params=se_weight_count, mult_adds=se_weight_count)
         output_size = -(-size // config.get_stride(0))
         for operation, source in genotype.cells[config.name].edges:
             input_size = size if source < 2 else output_size

@@ -17,7 +17,7 @@ from timm.models import resolve_pretrained_cfg, save_for_hf
 
 from timm_hdarts.errors import HdartsError, InputError, WeightsError
 from timm_hdarts.models.network import HdartsNet
-from timm_hdarts.models.pretrained import PRETRAINED_CFGS
+from timm_hdarts.models.pretrained import PRETRAINED_WEIGHTS, PretrainedWeights
 from timm_hdarts.utils.files import create_atomic_path
 from timm_hdarts.utils.hub_errors import translate_hub_errors
 
@@ -40,7 +40,11 @@ class ModelMetadata:
 
 
 def resolve_model_name(model: str | os.PathLike[str]) -> str:
-    """Returns a timm name unchanged, and a model directory, or a run directory with one, as `local-dir:`."""
+    """Returns the name that `timm.create_model` takes.
+
+    A model directory, or a run directory with one, becomes `local-dir:`. `timm/NAME` is that repository on the Hub,
+    unless it is a local path.
+    """
     name, path = str(model), Path(str(model).removeprefix("local-dir:")).expanduser()
     if name.startswith(("hf-hub:", "hf_hub:")):
         return name
@@ -49,6 +53,8 @@ def resolve_model_name(model: str | os.PathLike[str]) -> str:
             return f"local-dir:{directory}"
     if timm.is_model(name):
         return name
+    if name.startswith("timm/") and not path.exists():
+        return f"hf-hub:{name}"
     if path.is_file():
         raise InputError(f"{path} is a file, not a model directory; `hdarts convert` makes one from a checkpoint")
     if path.is_dir():
@@ -68,14 +74,24 @@ def load_model(model: str | os.PathLike[str], pretrained: bool = True, **argumen
         raise WeightsError(f"cannot load {name}: {reason}") from None
 
 
+def find_pretrained_weights(model: str | os.PathLike[str]) -> PretrainedWeights | None:
+    """Returns the entry of the table of weights that `model` names, if any."""
+    name = resolve_model_name(model)
+    if ":" in name:
+        return None
+    cfg = resolve_pretrained_cfg(name)
+    return PRETRAINED_WEIGHTS.get(f"{cfg.architecture}.{cfg.tag}")
+
+
 def load_model_metadata(model: str | os.PathLike[str]) -> ModelMetadata:
     name = resolve_model_name(model)
     source, _, location = name.partition(":")
     if not location:
-        cfg = resolve_pretrained_cfg(name)
-        if f"{cfg.architecture}.{cfg.tag}" not in PRETRAINED_CFGS:
+        entry = find_pretrained_weights(name)
+        if entry is None or entry.sha256:  # other authors' checkpoints have no config
             return ModelMetadata()
-        source, location = ("local-dir", str(Path(cfg.file).parent)) if cfg.file else ("hf-hub", str(cfg.hf_hub_id))
+        file = entry.cfg["file"]
+        source, location = ("local-dir", str(Path(file).parent)) if file else ("hf-hub", entry.cfg["hf_hub_id"])
     path = Path(location, "config.json")
     if source != "local-dir":
         repo, _, revision = location.partition("@")
@@ -130,7 +146,8 @@ def save_model(
         model: A timm model.
         directory: The directory to create.
         preprocessing: The keys of a timm data config that differ from the model's.
-        classes: New class names. They also discard the tag and license of the weights that training started from.
+        classes: New class names. They also discard the tag and license of the weights that training started from,
+            whose credit remains.
         metadata: What the training run measured.
         training_fingerprints: The record of the training images, which `push` never uploads.
     """

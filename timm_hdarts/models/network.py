@@ -15,11 +15,12 @@ from timm_hdarts.errors import InputError, require_range
 from timm_hdarts.genotype.loading import DEFAULT_GENOTYPE, GenotypeSource, load_genotype
 from timm_hdarts.layers.operations import create_conv_bn
 from timm_hdarts.layers.overrides import LayerArgument, LayerOverrides
-from timm_hdarts.models.architecture import check_architecture, encode_architecture
-from timm_hdarts.models.cell import Cell, build_cell_configs, check_network_size
+from timm_hdarts.models.architecture import check_architecture, create_wiring
+from timm_hdarts.models.cell import MAX_CHANNELS, Cell, build_cell_configs, check_network_size
 
 MAX_CLASSES = 10_000_000
 MAX_IN_CHANS = 4096
+CIFAR_STEM_MULTIPLIER = 3
 OUTPUT_STRIDES = (8, 16, 32)
 
 
@@ -52,17 +53,25 @@ class AuxiliaryHead(nn.Module):
         return self.fc(self.expand(self.squeeze(self.pool(self.relu(x)))).flatten(1))
 
 
+def resolve_stem_channels(stem_type: str, channels: int, stem_channels: int | None) -> int:
+    """Returns `stem_channels`, or if that is None, DARTS's width of this stem for nodes of `channels` channels."""
+    if stem_channels is None:
+        return CIFAR_STEM_MULTIPLIER * channels if stem_type == "cifar" else channels
+    require_range("stem_channels", stem_channels, 2, CIFAR_STEM_MULTIPLIER * MAX_CHANNELS)
+    return stem_channels
+
+
 def create_stem(stem_type: str, in_chans: int, channels: int, **factory_kwargs: Any) -> nn.ModuleList:
     """Returns the stages of the stem. The first cell reads the last two, or the only one twice.
 
     Args:
         stem_type: "cifar" for one stage with stride 1, or "imagenet" for three stages with stride 2.
         in_chans: The channels of an image.
-        channels: The channels of a node in the first level.
+        channels: The channels of the stages that the first cell reads.
         factory_kwargs: The `device` and `dtype` of the layers.
     """
     if stem_type == "cifar":
-        return nn.ModuleList([create_conv_bn(in_chans, 3 * channels, 3, relu=False, **factory_kwargs)])
+        return nn.ModuleList([create_conv_bn(in_chans, channels, 3, relu=False, **factory_kwargs)])
     if stem_type == "imagenet":
         widths = [(in_chans, channels // 2), (channels // 2, channels), (channels, channels)]
         return nn.ModuleList(
@@ -92,6 +101,8 @@ class HdartsNet(nn.Module):
         act_layer: The activation layer or its timm name. The default is `nn.ReLU`.
         bn_momentum: The `momentum` of every normalization layer.
         bn_eps: The `eps` of every normalization layer.
+        stem_channels: The channels of the stem's output. The default is `channels`, or 3 times that for "cifar".
+        squeeze_excite: Whether each cell up to the second reduction cell ends with squeeze-and-excitation.
     """
 
     __jit_unused_properties__ = ["_model_args"]  # noqa: RUF012 - TorchScript rejects the ClassVar annotation
@@ -115,6 +126,8 @@ class HdartsNet(nn.Module):
         act_layer: LayerArgument = None,
         bn_momentum: float | None = None,
         bn_eps: float | None = None,
+        stem_channels: int | None = None,
+        squeeze_excite: bool = False,
     ) -> None:
         super().__init__()
         check_network_size(depth, channels)
@@ -122,20 +135,25 @@ class HdartsNet(nn.Module):
         require_range("in_chans", in_chans, 1, MAX_IN_CHANS)
         if output_stride not in OUTPUT_STRIDES:
             raise InputError(f"output_stride must be 8, 16 or 32, not {output_stride!r}")
+        if not isinstance(squeeze_excite, bool):
+            raise InputError(f"squeeze_excite must be true or false, not {squeeze_excite!r}")
         self.layer_overrides = LayerOverrides(norm_layer, act_layer, bn_momentum, bn_eps)
         factory_kwargs: dict[str, Any] = {"device": device, "dtype": dtype}
         self.genotype = load_genotype(genotype)
         self.stem_kind, self.depth, self.channels = stem, depth, channels
+        self.stem_channels = resolve_stem_channels(stem, channels, stem_channels)
+        self.has_default_stem = stem_channels is None
+        self.squeeze_excite = squeeze_excite
         self.num_classes, self.in_chans = num_classes, in_chans
         self.grad_checkpointing = False
         self.wiring: Tensor
-        self.register_buffer("wiring", torch.tensor(encode_architecture(self.genotype, depth), device=device).byte())
+        self.register_buffer("wiring", create_wiring(self.genotype, depth, device))
 
-        self.stem = create_stem(stem, in_chans, channels, **factory_kwargs)
+        self.stem = create_stem(stem, in_chans, self.stem_channels, **factory_kwargs)
         stem_convs: list[Any] = [layers[-2] for layers in self.stem]  # type: ignore[index]
         concat_counts = {name: len(cell.concat) for name, cell in self.genotype.cells.items()}
         configs = list(
-            build_cell_configs(depth, channels, stem_convs[-1].out_channels, len(self.stem) > 1, concat_counts)
+            build_cell_configs(depth, channels, self.stem_channels, len(self.stem) > 1, concat_counts, squeeze_excite)
         )
         self.cells = nn.ModuleList(
             Cell(self.genotype.cells[config.name], config, 0.0, **factory_kwargs) for config in configs
@@ -322,17 +340,31 @@ class HdartsNet(nn.Module):
     def _model_args(self) -> dict[str, Any]:
         """The arguments that timm saves to rebuild the model. The caller's own may be incomplete or name a path."""
         recorded = {name: value for name, value in vars(self).get("_recorded_args", {}).items() if name != "aux_head"}
-        architecture = {"stem": self.stem_kind, "depth": self.depth, "channels": self.channels}
+        architecture = {
+            "stem": self.stem_kind,
+            "depth": self.depth,
+            "channels": self.channels,
+            "squeeze_excite": self.squeeze_excite,
+        }
+        if not self.has_default_stem:  # otherwise the stem follows a caller's override of `channels`
+            architecture["stem_channels"] = self.stem_channels
         return recorded | architecture | {"genotype": self.genotype.to_dict(provenance=False)}
 
     @_model_args.setter
     def _model_args(self, arguments: dict[str, Any]) -> None:
         self._recorded_args = arguments
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            # Weight averaging and `to_empty` overwrite buffers. A CPU tensor spares each EMA update a transfer.
+            destination[prefix + "wiring"] = create_wiring(self.genotype, self.depth, "cpu")
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if (wiring := state_dict.get(prefix + "wiring")) is not None and not wiring.is_meta:
-            weight = state_dict.get(prefix + "cells.0.preprocess1.1.weight")
-            check_architecture(wiring, self.genotype, self.depth, self.channels if weight is None else len(weight))
+            tensors = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+            check_architecture(tensors, self)
+            state_dict[prefix + "wiring"] = create_wiring(self.genotype, self.depth, "cpu")
         # The auxiliary head never affects predictions, so weights load with or without one.
         aux_prefix = prefix + "aux_head."
         stored = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(aux_prefix)}

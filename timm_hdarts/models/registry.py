@@ -6,20 +6,42 @@ from typing import Any
 
 import timm
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model, resolve_pretrained_cfg
+from timm.models import (
+    PretrainedCfg,
+    build_model_with_cfg,
+    generate_default_cfgs,
+    register_model,
+    resolve_pretrained_cfg,
+)
 
 from timm_hdarts.errors import InputError, WeightsError
 from timm_hdarts.genotype.loading import DEFAULT_GENOTYPE, GenotypeSource, load_builtin_genotypes, load_genotype
 from timm_hdarts.genotype.schema import Genotype
+from timm_hdarts.models.checkpoints import read_checkpoint
+from timm_hdarts.models.darts_names import convert_state_dict
+from timm_hdarts.models.download import fetch_checkpoint
 from timm_hdarts.models.features import HdartsFeatures
-from timm_hdarts.models.network import HdartsNet
-from timm_hdarts.models.pretrained import PRETRAINED_CFGS
+from timm_hdarts.models.network import HdartsNet, resolve_stem_channels
+from timm_hdarts.models.pretrained import (
+    CREDIT_KEYS,
+    IMAGENET_TAG,
+    PRETRAINED_WEIGHTS,
+    PretrainedWeights,
+    load_imagenet_labels,
+)
 
 MAX_STORED_PARAMETERS = 500_000_000
 MAX_CIFAR_STEM_SIZE = 64  # the CIFAR stem does not downsample, so its cost grows quickly with the image size
 SIZES: dict[str, dict[str, Any]] = {
     "cifar": {"stem": "cifar", "depth": 20, "channels": 36},
     "imagenet": {"stem": "imagenet", "depth": 14, "channels": 48},
+}
+# The built-in models that are not the standard network of their name: their genotype, stem and other arguments.
+_VARIANTS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    f"{DEFAULT_GENOTYPE}_imagenet_c48": (DEFAULT_GENOTYPE, "imagenet", {}),
+    "xnas_cifar_c44": ("xnas", "cifar", {"channels": 44}),
+    "xnas_cifar_c50": ("xnas", "cifar", {"channels": 50}),
+    "xnas_imagenet": ("xnas", "imagenet", {"channels": 46, "stem_channels": 56, "squeeze_excite": True}),
 }
 _COMMON_CFG = {"first_conv": "stem.0.0", "classifier": "head.fc", "interpolation": "bilinear"}
 DATA_CFGS: dict[str, dict[str, Any]] = {
@@ -64,15 +86,16 @@ def register(name: str, genotype: GenotypeSource) -> tuple[str, str]:
     for model_name, kind in zip(names, SIZES, strict=True):
         # Another process will not know this name, so exports name a built-in model and carry the genotype.
         export_name = model_name if name in load_builtin_genotypes() else f"{DEFAULT_GENOTYPE}_{kind}"
-        _add_entrypoint(model_name, kind, genotype, export_name)
+        if model_name not in _VARIANTS:
+            _add_entrypoint(model_name, SIZES[kind] | {"genotype": genotype}, export_name)
     return names
 
 
 def register_builtin_models() -> None:
     for name, genotype in load_builtin_genotypes().items():
         register(name, genotype)
-    alias = f"{DEFAULT_GENOTYPE}_imagenet_c48"
-    _add_entrypoint(alias, "imagenet", load_genotype(DEFAULT_GENOTYPE), alias)
+    for name, (genotype_name, kind, arguments) in _VARIANTS.items():
+        _add_entrypoint(name, SIZES[kind] | arguments | {"genotype": load_genotype(genotype_name)}, name)
 
 
 def suggest_model(image_size: int) -> list[str]:
@@ -83,60 +106,92 @@ def suggest_model(image_size: int) -> list[str]:
     return [f"{DEFAULT_GENOTYPE}_{kind}", *(["--img-size", str(image_size)] if needs_size else [])]
 
 
-def _add_entrypoint(name: str, kind: str, genotype: Genotype, export_name: str) -> None:
+def _add_entrypoint(name: str, defaults: dict[str, Any], export_name: str) -> None:
     def entrypoint(pretrained: bool = False, **kwargs: Any) -> HdartsNet:
-        return _build_model(name, export_name, pretrained, SIZES[kind] | {"genotype": genotype}, kwargs)
+        return _build_model(name, export_name, pretrained, defaults, kwargs)
 
     entrypoint.__name__ = entrypoint.__qualname__ = name
-    tagged_cfgs = {key: cfg for key, cfg in PRETRAINED_CFGS.items() if key.partition(".")[0] == name}
+    tagged_cfgs = {key: entry.cfg for key, entry in PRETRAINED_WEIGHTS.items() if key.partition(".")[0] == name}
     tagged_cfgs[f"{name}.untrained"] = {}
-    default_cfgs.update(
-        generate_default_cfgs({key: _COMMON_CFG | DATA_CFGS[kind] | cfg for key, cfg in tagged_cfgs.items()})
-    )
+    network_cfg = _COMMON_CFG | DATA_CFGS[defaults["stem"]]
+    default_cfgs.update(generate_default_cfgs({key: network_cfg | cfg for key, cfg in tagged_cfgs.items()}))
     register_model(entrypoint)
 
 
 def _build_model(
     name: str, export_name: str, pretrained: bool, defaults: dict[str, Any], kwargs: dict[str, Any]
 ) -> HdartsNet:
-    kwargs = defaults | kwargs
+    kwargs = defaults | _parse_flags(kwargs)
     cfg = resolve_pretrained_cfg(name, kwargs.get("pretrained_cfg"), kwargs.get("pretrained_cfg_overlay"))
     is_stored = cfg.source in ("hf-hub", "local-dir")
-    entry = None if is_stored else PRETRAINED_CFGS.get(f"{name}.{cfg.tag}")
+    entry = None if is_stored else PRETRAINED_WEIGHTS.get(f"{name}.{cfg.tag}")
     weight_sources = ("file", "hf_hub_id", "url", "state_dict")  # pretrained_cfg_overlay can replace each of them
     loads_entry = (
-        pretrained and entry is not None and all(getattr(cfg, key) == entry.get(key) for key in weight_sources)
+        pretrained and entry is not None and all(getattr(cfg, key) == entry.cfg.get(key) for key in weight_sources)
     )
     if is_stored:
         _check_stored_arguments({"num_classes": cfg.num_classes, "in_chans": cfg.input_size[0]} | kwargs)
     elif pretrained and not (cfg.has_weights or cfg.state_dict):
         raise WeightsError(
-            f"{name}.{cfg.tag} has no pretrained weights. Train them with `hdarts train {name} DATA --out RUN` and "
-            "load local-dir:RUN/model, convert a published DARTS-family checkpoint with `hdarts convert CHECKPOINT "
-            "--genotype GENOTYPE --out DIR` and load local-dir:DIR, or load hf-hub:USER/REPO."
+            f"{name}.{cfg.tag} has no pretrained weights; xnas_{defaults['stem']} has. To get some, train them with "
+            f"`hdarts train {name} DATA --out RUN` and load local-dir:RUN/model, convert a published DARTS-family "
+            "checkpoint with `hdarts convert CHECKPOINT --genotype GENOTYPE --out DIR` and load local-dir:DIR, or load "
+            "hf-hub:USER/REPO."
         )
-    elif loads_entry:
+    elif loads_entry and entry is not None:
         _check_pretrained_architecture(name, defaults, kwargs)
-    if isinstance(flag := kwargs.get("aux_head"), str):  # train.py passes --model-kwargs aux_head=false as text
-        if flag.lower() not in ("true", "false"):
-            raise InputError(f"aux_head must be true or false, not {flag!r}")
-        kwargs["aux_head"] = flag.lower() == "true"
+        if entry.sha256 and cfg.url and not cfg.hf_hub_id:  # timm would download it without verifying it
+            tensors, _ = read_checkpoint(
+                fetch_checkpoint(str(cfg.url), entry.sha256, kwargs.get("cache_dir")), ema=False
+            )
+            kwargs["pretrained_cfg_overlay"] = (kwargs.get("pretrained_cfg_overlay") or {}) | {"state_dict": tensors}
     features = {"feature_cls": HdartsFeatures, "out_indices": tuple(range(3 if kwargs["stem"] == "cifar" else 5))}
     features |= kwargs.pop("feature_cfg", {})
-    model: Any = build_model_with_cfg(HdartsNet, name, pretrained, feature_cfg=features, **kwargs)
+    model: Any = build_model_with_cfg(
+        HdartsNet, name, pretrained, feature_cfg=features, pretrained_filter_fn=convert_state_dict, **kwargs
+    )
     model.pretrained_cfg["architecture"] = export_name
     if entry is not None:
-        # The table's metadata describes its own weights, and the class names describe its classifier.
         loads_classifier = loads_entry and kwargs.get("num_classes", cfg.num_classes) == cfg.num_classes
-        for key, applies in (("license", loads_entry), ("label_names", loads_classifier)):
-            if not applies and model.pretrained_cfg.get(key) == entry.get(key):
-                model.pretrained_cfg.pop(key, None)
+        _update_entry_metadata(model.pretrained_cfg, cfg, entry, loads_entry, loads_classifier)
     return model
 
 
+def _parse_flags(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """train.py passes `--model-kwargs aux_head=false` as text."""
+    flags = {}
+    for name in ("aux_head", "squeeze_excite"):
+        if isinstance(text := kwargs.get(name), str):
+            if text.lower() not in ("true", "false"):
+                raise InputError(f"{name} must be true or false, not {text!r}")
+            flags[name] = text.lower() == "true"
+    return kwargs | flags
+
+
+def _update_entry_metadata(
+    model_cfg: dict[str, Any], cfg: PretrainedCfg, entry: PretrainedWeights, loads_entry: bool, loads_classifier: bool
+) -> None:
+    """Keeps the entry's credit in `model_cfg` only with its weights, and its class names only with its classifier."""
+    if loads_entry:
+        model_cfg.pop("state_dict", None)
+    if loads_classifier and cfg.tag == IMAGENET_TAG and not cfg.label_names:
+        model_cfg |= load_imagenet_labels()
+    for key in [*([] if loads_entry else CREDIT_KEYS), *([] if loads_classifier else ["label_names"])]:
+        if model_cfg.get(key) == entry.cfg.get(key):
+            model_cfg.pop(key, None)
+
+
 def _check_pretrained_architecture(name: str, defaults: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    requested = kwargs | {"genotype": load_genotype(kwargs["genotype"])}
-    for argument, default in defaults.items():
+    def resolve_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+        stem_channels = resolve_stem_channels(arguments["stem"], arguments["channels"], arguments.get("stem_channels"))
+        return {key: arguments[key] for key in ("stem", "depth", "channels")} | {
+            "genotype": load_genotype(arguments["genotype"]),
+            "stem_channels": stem_channels,
+            "squeeze_excite": arguments.get("squeeze_excite", False),
+        }
+
+    requested = resolve_arguments(kwargs)
+    for argument, default in resolve_arguments(defaults).items():
         if requested[argument] != default:
             raise WeightsError(
                 f"the pretrained weights of {name} require its default {argument}; omit either {argument} or pretrained"
@@ -148,7 +203,17 @@ def _check_stored_arguments(arguments: dict[str, Any]) -> None:
     genotype = arguments["genotype"]
     if isinstance(genotype, str) and genotype not in load_builtin_genotypes():
         raise InputError("a stored model's genotype must be the genotype itself or a built-in name, never a path")
-    shape = ("genotype", "stem", "depth", "channels", "num_classes", "in_chans", "global_pool", "aux_head")
+    shape: tuple[str, ...] = (
+        "genotype",
+        "stem",
+        "depth",
+        "channels",
+        "num_classes",
+        "in_chans",
+        "global_pool",
+        "aux_head",
+    )
+    shape += ("stem_channels", "squeeze_excite")
     size_arguments: Mapping[str, Any] = {name: arguments[name] for name in shape if name in arguments}
     count = sum(parameter.numel() for parameter in HdartsNet(**size_arguments, device="meta").parameters())
     if count > MAX_STORED_PARAMETERS:
