@@ -17,6 +17,7 @@ from timm.data import resolve_model_data_config
 from torch import Tensor
 from torch.nn import functional
 
+from timm_hdarts.backends.dispatch import use_backend
 from timm_hdarts.data.cache import PreprocessedDataset, get_cache_directory
 from timm_hdarts.data.config import DataConfig
 from timm_hdarts.data.loader import Loader
@@ -65,6 +66,19 @@ class Teacher:
             digest.update(tensor.flatten().view(torch.uint8).numpy().tobytes())
         self.identity = {"model": self.model.pretrained_cfg["architecture"], "digest": digest.hexdigest()[:16]}
         self.model.to(device)
+        self._require_head()
+
+    def _require_head(self) -> None:
+        """Runs one image, because an encoder such as mobilenetv5_300m_enc has a `forward_head` that only raises."""
+        images = torch.zeros(1, *self.timm_config["input_size"], device=self.device)
+        try:
+            with use_backend("portable"):  # one call does not repay a compilation
+                self.run_batch(images, LEVEL_COUNT, uses_logits=False)
+        except Exception as error:  # timm's models raise many types for what they do not support
+            raise InputError(
+                f"the teacher {self.source} cannot give a pooled embedding and feature maps; choose a model with a "
+                f"classifier ({type(error).__name__}: {str(error)[:300]})"
+            ) from None
 
     def load_targets(self, training: PreprocessedDataset, is_spatial: bool, workers: int) -> list[Tensor]:
         """Returns float16 tensors with one row per image: the logits for its classes, and then the feature maps.
@@ -93,7 +107,8 @@ class Teacher:
 
     def _compute_targets(self, training: PreprocessedDataset, is_spatial: bool, workers: int) -> list[Tensor]:
         subset, names = training.subset, get_class_names(self.model)
-        has_classes = set(subset.classes) <= set(names)
+        # A model whose classifier was removed may still list its class names.
+        has_classes = len(names) == self.model.num_classes and set(subset.classes) <= set(names)
         columns = [names.index(name) for name in subset.classes] if has_classes else slice(None)
         order = np.random.default_rng(0).permutation(len(subset))  # the first batches are a sample for the PCA
         batches = [order[start : start + BATCH_SIZE] for start in range(0, len(order), BATCH_SIZE)]

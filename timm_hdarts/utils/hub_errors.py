@@ -1,5 +1,6 @@
 """Translates the errors of the Hugging Face Hub client into messages for the user."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ def translate_hub_errors(repo: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (reason := _format_reason(error)) is None:
+        if (reason := _format_reason(error) or _format_client_error(error)) is None:
             raise
         raise HdartsError(f"{repo}: {reason}") from None
 
@@ -24,10 +25,14 @@ def _format_reason(error: BaseException) -> str | None:
     match error:
         case errors.OfflineModeIsEnabled():
             return offline
+        case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as cause):
+            return _format_reason(cause)
         case errors.LocalEntryNotFoundError():
             return f"{offline if constants.HF_HUB_OFFLINE else unreachable}, and there is no cached copy"
         case errors.HFValidationError():
             return "not a valid repository name, which looks like USER/NAME"
+        case errors.GatedRepoError():
+            return "the repository is gated. Accept its conditions on the Hub, and run `hf auth login` or set HF_TOKEN"
         case errors.HfHubHTTPError():
             status = error.response.status_code
             if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
@@ -39,3 +44,11 @@ def _format_reason(error: BaseException) -> str | None:
     if any(kind.__name__ == "TransportError" for kind in type(error).__mro__):
         return f"{unreachable} ({error}); try again"
     return _format_reason(error.__cause__) if error.__cause__ else None
+
+
+def _format_client_error(error: BaseException) -> str | None:
+    """Describes any other error inside the client: a malformed response or a failed transfer has no type of its own."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(module.startswith("huggingface_hub.") for module in modules):
+        return f"the request to the Hub failed ({type(error).__name__}: {str(error)[:300]})"
+    return None
