@@ -1,10 +1,7 @@
 """The settings of a search, and their stored form."""
 
-import hashlib
-import inspect
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Self
 
@@ -13,6 +10,7 @@ import numpy as np
 from timm_hdarts.errors import InputError
 from timm_hdarts.search.budget import Budget
 from timm_hdarts.search.derivation.budget import CandidateScores
+from timm_hdarts.search.function_identity import describe_function
 from timm_hdarts.search.objective import ArchitectureLoss
 from timm_hdarts.search.space import PAPER_CANDIDATES, SearchSpace
 from timm_hdarts.search.supernet import Sharing
@@ -99,7 +97,7 @@ class SearchSettings(Settings):
         return {key: getattr(self, key) for key in SEARCH_OPTION_KEYS} | {
             "ops": list(self.get_space().candidates),
             "budget": self.budget and asdict(self.budget),
-            "architecture_loss": None if self.architecture_loss is None else _describe_function(self.architecture_loss),
+            "architecture_loss": None if self.architecture_loss is None else describe_function(self.architecture_loss),
             "recipe": self.recipe and serialize_recipe(self.get_recipe()),
         }
 
@@ -112,11 +110,3 @@ class SearchSettings(Settings):
             "recipe": stored["recipe"] and deserialize_recipe(stored["recipe"]),
         }
         return cls(**fields)
-
-
-def _describe_function(function: Any) -> dict[str, str]:
-    """Returns the name and a digest of the source, so that a run refuses to resume with another function."""
-    description = {"name": getattr(function, "__qualname__", None) or re.sub(r" at 0x\w+", "", repr(function))}
-    with suppress(OSError, TypeError):  # a function that was typed at a prompt has no source
-        description["digest"] = hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
-    return description

@@ -126,6 +126,9 @@ def require_same_settings(stored: Mapping[str, Any], requested: Mapping[str, Any
         file: The file in the run's directory that holds `stored`.
     """
     requested = json.loads(json.dumps({"format": stored.get("format"), **requested}))
+    stored_loss = stored.get("architecture_loss")
+    if stored_loss and "values" not in stored_loss and requested["architecture_loss"]:
+        del requested["architecture_loss"]["values"]  # the release that began the run did not record them
     if differences := list(_list_differences(stored, requested)):
         header = f"cannot resume from {file.parent}: the settings or data differ from {file.name}."
         raise InputError("\n  ".join([header, *differences]) + "\nRepeat the run's command, or choose another --out.")

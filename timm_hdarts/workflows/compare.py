@@ -24,6 +24,7 @@ from timm_hdarts.training.run_directory import RunDirectory
 from timm_hdarts.training.schema import EpochMetrics
 from timm_hdarts.utils.logging import format_duration
 from timm_hdarts.workflows.candidates import compute_genotype_digest
+from timm_hdarts.workflows.selection_directory import TRIALS_NAME
 from timm_hdarts.workflows.tables import Row, format_mean
 
 _MAX_DIRECTORY_DEPTH = 3
@@ -100,9 +101,20 @@ def _load_run(path: Path) -> Run:
         shown = {key: value for key, value in settings.items() if key not in ("format", "seed", "data")}
         shown |= {"genotype": genotype and _name_genotype(genotype)}
         shown |= {"data": {key: data.get(key) for key in ("training", "validation")}}
+        if loss := settings.get("architecture_loss"):
+            shown["architecture_loss"] = _identify_loss(loss, path)
         return Run(path, _flatten_settings(shown), metrics, complexity)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"cannot read the run in {path}: {type(error).__name__}: {error}") from None
+
+
+def _identify_loss(loss: dict[str, Any], path: Path) -> dict[str, Any]:
+    """An earlier release stored no `values`, so only a top-level function or one call's seeds are known to be equal."""
+    if "values" in loss or (loss["name"].isidentifier() and "digest" in loss):
+        return loss
+    directory = path.resolve()
+    is_series = directory.name.startswith("seed-") and (directory.parent / TRIALS_NAME).is_dir()
+    return loss | {"run": str(directory.parent if is_series else directory)}
 
 
 def _compute_run_complexity(

@@ -11,6 +11,7 @@ from timm_hdarts.errors import InputError, require_range
 from timm_hdarts.genotype.loading import parse_genotype
 from timm_hdarts.genotype.schema import Genotype
 from timm_hdarts.search import task
+from timm_hdarts.search.function_identity import DescribedFunction
 from timm_hdarts.search.settings import SearchSettings
 from timm_hdarts.training.config import RunOptions, Settings
 from timm_hdarts.training.distributed import init_distributed
@@ -54,6 +55,8 @@ def search(
     start_time, options, settings = time.monotonic(), options or RunOptions(), settings or SearchSettings()
     require_range("seeds", seeds, 1, MAX_SEEDS)
     settings = replace(settings.apply_preset(), holdout=settings.holdout or DEFAULT_HOLDOUT)
+    if settings.architecture_loss is not None:
+        settings = replace(settings, architecture_loss=DescribedFunction(settings.architecture_loss))
     select_settings = _derive_select_settings(settings, random)
     with init_distributed(options.device) as context:
         check_selection_directory(Path(out), context)
