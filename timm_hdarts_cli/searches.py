@@ -206,7 +206,7 @@ def _print_result(
     if not (is_selection or get_search_budget(genotype.provenance) or inspect_genotype(genotype).within_budget):
         print("For the best genotype that fits:\n" + format_command("derive", out, "--max-mult-adds", "600M"))
     arguments: list[object] = [] if settings["flip"] else ["--no-flip"]
-    for name in ("data_dir", "image_column", "label_column"):
+    for name in ("data_dir", "image_column", "label_column", "split_column"):
         arguments += [f"--{name.replace('_', '-')}", run_options[name]] if run_options[name] else []
     train_directory = f"{out.resolve() if out.name in ('', '..') else out}-train"
     _print_train_command(genotype, path, data, *arguments, "--out", train_directory)

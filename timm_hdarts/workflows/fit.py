@@ -10,7 +10,8 @@ from typing import Any
 
 from timm_hdarts.data.splits import DatasetSplits, DataSource
 from timm_hdarts.errors import InputError
-from timm_hdarts.interop.onnx import export_onnx, require_exportable
+from timm_hdarts.interop.classifier import MISSING_EXTRA_MESSAGE
+from timm_hdarts.interop.onnx import export_onnx, has_onnx_extra
 from timm_hdarts.models.cell import MIN_DEPTH
 from timm_hdarts.reporting.report import Table
 from timm_hdarts.search.budget import Budget
@@ -26,8 +27,10 @@ from timm_hdarts.training.schema import EpochMetrics, get_data_version
 from timm_hdarts.training.task import Outcome
 from timm_hdarts.training.timed_classification import TimedClassificationTask
 from timm_hdarts.training.trainer import Trainer
-from timm_hdarts.utils.files import create_atomic_path, write_atomically
+from timm_hdarts.utils.files import create_atomic_path
 from timm_hdarts.utils.logging import format_duration, logger
+from timm_hdarts.utils.outputs import RUN_FILE, record_output_file, write_output_file
+from timm_hdarts.workflows.fit_directory import check_fit_directory
 from timm_hdarts.workflows.fit_network import REFERENCE_GENOTYPE
 from timm_hdarts.workflows.fit_plan import (
     SEARCH_BATCH_SIZE,
@@ -35,15 +38,12 @@ from timm_hdarts.workflows.fit_plan import (
     FitPlan,
     FitSettings,
     create_plan,
-    load_plan,
 )
 from timm_hdarts.workflows.multi_seed import deduct_elapsed_time
 
 # A short search cannot tell similar candidates apart, and the 5x5 convolutions would double its cost.
 SEARCH_OPERATIONS = ("max_pool_3x3", "skip_connect", "sep_conv_3x3", "dil_conv_3x3")
 EXPORT_SECONDS = 9.0  # reserved for the report, the model directory and the ONNX file
-_OUTPUT_NAMES = ("search", "train", "model", "model.onnx", "report.html", "settings.json")
-_WORK_NAMES = ("search/checkpoint.pt", "train/checkpoint.pt", "model")  # without them, a plan is made again
 _MAX_SEARCH_FRACTION = 0.3  # of the time budget
 
 
@@ -71,6 +71,8 @@ def fit(
         if context.world_size > 1:
             raise InputError("fit runs in one process; under torchrun, use `hdarts search` and `hdarts train`")
         directory = RunDirectory(Path(out))
+        check_fit_directory(directory.path)
+        options.open_dataset(data)  # refuses a wrong name before `out` is created
         directory.acquire_lock()
         try:
             return _FitRun(data, directory.path, settings or FitSettings(), options, context, start_time).run()
@@ -90,18 +92,38 @@ class _FitRun:
     ) -> None:
         self.data, self.path, self.settings, self.options, self.context = data, path, settings, options, context
         self.start_time, self.plan_path = start_time, path / "plan.json"
+        self.genotype_path = path / "search/genotype.json"
+        self.search_directory = RunDirectory(path / "search")
         self.training_directory = RunDirectory(path / "train")
-        self.resumed = self.training_directory.load_resumed_settings("train", context)
-        self.dataset: DatasetSplits = options.open_dataset(data, get_data_version(self.resumed))
-        self.plan = self._load_or_create_plan()
+        stored_plan = check_fit_directory(path)
+        if stored_plan:
+            require_same_settings(stored_plan.settings, settings.serialize(), self.plan_path)
+        self.is_resumed = stored_plan is not None
+        self.resumed_training = self.training_directory.load_resumed_settings("train", context)
+        resumed = self.resumed_training
+        if resumed is None and (self.search_directory.checkpoint_path.exists() or not self.genotype_path.exists()):
+            resumed = self.search_directory.load_resumed_settings("search", context)  # both runs share one holdout
+        self.dataset: DatasetSplits = options.open_dataset(data, get_data_version(resumed))
+        self.plan = stored_plan or self._create_plan()
         self.clock_origin = start_time - self.plan.elapsed_seconds  # as if the earlier calls had just ended
 
     def run(self) -> Outcome:
         if (self.path / "model").exists():  # it is written last
-            return self._train_and_export()
+            return self._train_and_export(self._create_training_task())
         self._log_plan()
+        # This task reads every image and the teacher, so no search starts on inputs that training would refuse.
+        task = self._create_training_task()
+        if self.is_resumed:
+            record_output_file(self.plan_path, RUN_FILE)
+        self.save_plan()
         try:
-            return self._search() or self._train_and_export()
+            if self.plan.uses_search and not self.genotype_path.exists():
+                del task
+                if stopped := self._search():
+                    return stopped
+                self.save_plan()
+                task = self._create_training_task()  # from the image cache
+            return self._train_and_export(task)
         finally:
             self.save_plan()
 
@@ -109,14 +131,7 @@ class _FitRun:
         self.plan.elapsed_seconds = round(monotonic() - self.clock_origin, 1)
         self.plan.save(self.plan_path)
 
-    def _load_or_create_plan(self) -> FitPlan:
-        has_plan = self.plan_path.exists()
-        if has_plan and any((self.path / name).exists() for name in _WORK_NAMES):
-            plan = load_plan(self.plan_path)
-            require_same_settings(plan.settings, self.settings.serialize(), self.plan_path)
-            return plan
-        if not has_plan and (outputs := [name for name in _OUTPUT_NAMES if (self.path / name).exists()]):
-            raise InputError(f"{self.path} holds {', '.join(outputs)} but no plan.json to resume; choose another --out")
+    def _create_plan(self) -> FitPlan:
         logger.info("Planning.")
         deadline = self.start_time + self.settings.time_limit - EXPORT_SECONDS
         return create_plan(self.dataset, self.settings, self.context, lambda: deadline - monotonic())
@@ -138,9 +153,6 @@ class _FitRun:
     def _search(self) -> Outcome | None:
         """Returns an outcome only if the run must stop."""
         plan, settings = self.plan, self.settings
-        if not plan.uses_search or (self.path / "search/genotype.json").exists():
-            return None
-        self.save_plan()
         limits: dict[str, Any] = {"max_mult_adds": settings.max_mult_adds, "max_params": settings.max_params}
         has_limits = any(limit is not None for limit in limits.values())
         search_settings = SearchSettings(
@@ -162,9 +174,9 @@ class _FitRun:
         options = deduct_elapsed_time(self.options, self.start_time)
         uses_timeout = timeout < (math.inf if options.stop_after is None else options.stop_after)
         options = replace(options, stop_after=timeout) if uses_timeout else options
-        directory, start_time = RunDirectory(self.path / "search"), monotonic()
-        task = _FitSearchTask(self.data, directory, search_settings, options, self.context)
-        outcome = Trainer(task, directory, options, self.context, start_time).run()
+        start_time = monotonic()
+        task = _FitSearchTask(self.data, self.search_directory, search_settings, options, self.context)
+        outcome = Trainer(task, self.search_directory, options, self.context, start_time).run()
         if outcome.result is None and (outcome.signal is not None or not uses_timeout):
             return outcome
         if outcome.result is None:
@@ -174,12 +186,11 @@ class _FitRun:
             plan.uses_search = False
         return None
 
-    def _train_and_export(self) -> Outcome:
-        plan, settings, is_finished = self.plan, self.settings, (self.path / "model").exists()
-        if not is_finished:
-            self.save_plan()
+    def _create_training_task(self) -> "_FitTask":
+        """Refuses inputs that differ from the plan's. Until the search ends, the task has the reference genotype."""
+        plan, settings = self.plan, self.settings
         train_settings = TrainSettings(
-            genotype=self.path / "search/genotype.json" if plan.uses_search else REFERENCE_GENOTYPE,
+            genotype=self.genotype_path if plan.uses_search and self.genotype_path.exists() else REFERENCE_GENOTYPE,
             recipe=plan.create_recipe(),
             teacher=settings.teacher,
             depth=plan.depth,
@@ -190,6 +201,15 @@ class _FitRun:
             seed=settings.seed,
         )
         task = _FitTask(self, train_settings, self.clock_origin + settings.time_limit - EXPORT_SECONDS)
+        inputs = {key: task.settings[key] for key in ("data", "teacher")}
+        if plan.inputs:
+            require_same_settings(plan.inputs, inputs, self.plan_path)
+        elif not self.is_resumed:
+            plan.inputs = inputs
+        return task
+
+    def _train_and_export(self, task: "_FitTask") -> Outcome:
+        plan, is_finished = self.plan, (self.path / "model").exists()
         outcome = Trainer(task, self.training_directory, self.options, self.context, self.start_time).run()
         if outcome.result is None:
             return outcome
@@ -199,18 +219,19 @@ class _FitRun:
         return replace(outcome, result=self.path / "model")
 
     def _export(self, trained_model: Path) -> None:
-        """Writes the outputs that are missing."""
+        """Writes all outputs, or those that are missing beside a finished model."""
         model, onnx_file, report = (self.path / name for name in ("model", "model.onnx", "report.html"))
-        if not report.exists():
-            write_atomically(report, (trained_model.parent / report.name).read_bytes())
-        if not onnx_file.exists():
-            try:
-                require_exportable(onnx_file)
-            except InputError as error:
-                logger.warning(f"{error}. The same command then writes {onnx_file}, without training again.")
-            else:
+        is_finished = model.exists()
+        if not (is_finished and report.exists()):
+            write_output_file(report, (trained_model.parent / report.name).read_bytes(), RUN_FILE)
+        if not (is_finished and onnx_file.exists()):
+            if has_onnx_extra():
                 export_onnx(trained_model, onnx_file)
-        if not model.exists():
+            else:
+                logger.warning(
+                    f"{MISSING_EXTRA_MESSAGE}. The same command then writes {onnx_file}, without training again."
+                )
+        if not is_finished:
             with create_atomic_path(model) as temp_path:
                 shutil.copytree(trained_model, temp_path)
 
@@ -225,7 +246,7 @@ class _FitSearchTask(SearchTask):
 
 class _FitTask(TimedClassificationTask):
     def __init__(self, run: _FitRun, settings: TrainSettings, deadline: float) -> None:
-        arguments = (f"hdarts_{run.plan.stem}", run.dataset, settings, run.options, run.context, run.resumed)
+        arguments = (f"hdarts_{run.plan.stem}", run.dataset, settings, run.options, run.context, run.resumed_training)
         super().__init__(*arguments, deadline=deadline)
         self.run = run
         if len(self.classes) != run.plan.class_count:

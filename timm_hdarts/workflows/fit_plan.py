@@ -21,8 +21,8 @@ from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.recipes import RECIPES, Recipe
 from timm_hdarts.training.teacher import Teacher
 from timm_hdarts.training.timed_classification import INFERENCE_COST
-from timm_hdarts.utils.files import write_atomically
 from timm_hdarts.utils.logging import format_duration
+from timm_hdarts.utils.outputs import RUN_FILE, write_output_file
 from timm_hdarts.workflows import fit_timing
 from timm_hdarts.workflows.fit_network import (
     NetworkShape,
@@ -87,7 +87,7 @@ class FitSettings:
 
 @dataclass
 class FitPlan:
-    """The content of plan.json. Each attribute is a stored key, and the last two change during the run."""
+    """The content of plan.json. Each attribute is a stored key, and `uses_search` and `elapsed_seconds` change."""
 
     settings: dict[str, Any]
     stem: str
@@ -107,6 +107,9 @@ class FitPlan:
     search_seconds: float | None  # None without a time limit
     uses_search: bool
     elapsed_seconds: float = 0.0
+    inputs: dict[str, Any] | None = (
+        None  # the digests of the data and the teacher; None in a plan of an earlier release
+    )
 
     @property
     def shape(self) -> NetworkShape:
@@ -122,13 +125,13 @@ class FitPlan:
         )
 
     def save(self, path: Path) -> None:
-        write_atomically(path, json.dumps({"format": PLAN_FORMAT, **vars(self)}, indent=2) + "\n")
+        write_output_file(path, json.dumps({"format": PLAN_FORMAT, **vars(self)}, indent=2) + "\n", RUN_FILE)
 
 
 def load_plan(path: Path) -> FitPlan:
     try:
         stored = json.loads(path.read_bytes())
-        plan = FitPlan(**stored) if stored.pop("format") == PLAN_FORMAT else None
+        plan = None if stored.pop("format") > PLAN_FORMAT else FitPlan(**stored)
     except (ValueError, RecursionError, TypeError, KeyError, AttributeError):
         raise InputError(f"{path} is damaged or does not belong to `hdarts fit`; choose another --out") from None
     if plan is None:
