@@ -1,7 +1,6 @@
 """Runs a table of kernel calls on all threads, without returning to Python between calls."""
 
 import functools
-import threading
 from typing import Any
 
 import numba
@@ -13,12 +12,10 @@ from timm_hdarts.backends.cpu.atomics import compare_and_swap, load_acquire, pau
 from timm_hdarts.backends.cpu.call_table import compile_kernels, compile_with_cache, compute_source_hash, run_calls
 from timm_hdarts.backends.cpu.calls import ParallelMode
 from timm_hdarts.backends.cpu.kernels.registry import JIT_OPTIONS
+from timm_hdarts.utils.fork_safety import fork_lock, request_thread_pool
 
 _PENDING, _RUNNING, _FINISHED = range(3)
 _TASK_LOOKAHEAD = 16
-
-# Numba's fallback thread pool aborts when two threads enter it at once.
-_lock = threading.Lock()
 
 
 @numba.njit(**JIT_OPTIONS)
@@ -72,7 +69,12 @@ def _run_tasks(kernels_ptr: int, calls_ptr: int, tasks: Any, state_ptr: int, spa
 
 
 @functools.cache
-def _compile_interpreter() -> Any:
+def compile_interpreter() -> Any:
+    """Returns the compiled loop of `execute_stages`.
+
+    Numba also turns each array operation in it into a parallel region, so it contains none: without `use_thread_pool`
+    it must not enter the pool.
+    """
     source_hash = compute_source_hash()
 
     def run_stages(
@@ -83,7 +85,9 @@ def _compile_interpreter() -> Any:
         batch_size: int,
         thread_count: int,
         tasks: Any,
+        task_states: Any,
         task_workers: int,
+        use_thread_pool: bool,
     ) -> int:
         spaces_ptr = numba.int64(spaces.ctypes.data)
         for stage in range(len(stages)):
@@ -92,10 +96,11 @@ def _compile_interpreter() -> Any:
             calls_ptr = numba.int64(calls.ctypes.data) + first_call * calls.strides[0]
             worker_count = min(thread_count, batch_size if per_image else call_count)
             image_count = worker_count if mode == ParallelMode.PER_WORKER.value else batch_size
-            if worker_count == 1:  # bypassing the thread pool also keeps forked data-loader workers safe
-                _run_worker(
-                    kernels_ptr, calls_ptr, call_count, per_image, spaces_ptr, image_count, numba.int64(0), worker_count
-                )
+            if worker_count == 1 or not use_thread_pool:
+                for worker in range(worker_count):
+                    _run_worker(
+                        kernels_ptr, calls_ptr, call_count, per_image, spaces_ptr, image_count, worker, worker_count
+                    )
             else:
                 for index in numba.prange(worker_count):
                     _run_worker(
@@ -108,18 +113,18 @@ def _compile_interpreter() -> Any:
                         numba.int64(index),
                         worker_count,
                     )
-        state = np.zeros(len(tasks) + 1, np.int64)
-        calls_ptr, state_ptr = numba.int64(calls.ctypes.data), numba.int64(state.ctypes.data)
-        if task_workers == 1:
+        calls_ptr = numba.int64(calls.ctypes.data)
+        state_ptr = numba.int64(task_states.ctypes.data)
+        if task_workers <= 1 or not use_thread_pool:
             _run_tasks(kernels_ptr, calls_ptr, tasks, state_ptr, spaces_ptr, numba.int64(0))
-        elif task_workers:
+        else:
             for index in numba.prange(task_workers):
                 _run_tasks(kernels_ptr, calls_ptr, tasks, state_ptr, spaces_ptr, numba.int64(index))
-        return source_hash + state[0]  # using `state` keeps it allocated until here
+        return source_hash
 
     torch_thread_count = torch.get_num_threads()
     table, integer = types.int64[:, ::1], types.int64
-    signature = (integer, table, table, table, integer, integer, table, integer)
+    signature = (integer, table, table, table, integer, integer, table, types.int64[::1], integer, types.boolean)
     dispatcher = compile_with_cache(numba.njit, signature, run_stages, parallel=True, nogil=True)
     numba.get_num_threads()  # starts the pool, which resets the OpenMP thread count that PyTorch shares
     torch.set_num_threads(torch_thread_count)
@@ -147,7 +152,11 @@ def execute_stages(
             waits for, and then -1.
         task_workers: The number of workers that run the tasks, or 0 if there are none.
     """
-    with _lock:
-        run_stages = _compile_interpreter()
-        numba.set_num_threads(min(thread_count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-        run_stages(compile_kernels().address, calls, stages, spaces, batch_size, thread_count, tasks, task_workers)
+    task_arguments = (tasks, np.full(len(tasks), _PENDING, np.int64), task_workers)
+    with fork_lock:  # Numba's fallback thread pool also aborts when two threads enter it at once
+        run_stages = compile_interpreter()
+        kernels_ptr = compile_kernels().address
+        use_thread_pool = thread_count > 1 and request_thread_pool()
+        if use_thread_pool:
+            numba.set_num_threads(min(thread_count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+        run_stages(kernels_ptr, calls, stages, spaces, batch_size, thread_count, *task_arguments, use_thread_pool)

@@ -1,8 +1,6 @@
 """Traces and compiles a model on demand, and caches the result until one of its guards fails."""
 
-import gc
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,6 +16,8 @@ from timm_hdarts.backends.compiler.tracer import LazyTensor, LowerFunction, Trac
 from timm_hdarts.backends.runtime.autograd_function import CompiledCall, run_call
 from timm_hdarts.backends.runtime.targets import Executable, Target
 from timm_hdarts.errors import UnsupportedError
+from timm_hdarts.utils.fork_safety import fork_lock
+from timm_hdarts.utils.garbage_collection import pause_garbage_collection
 
 MAX_CACHED_GRAPHS = 8
 MAX_COMPILED_SHAPES = 4
@@ -90,7 +90,9 @@ def compile_and_run(
     entry = next((entry for entry in cache.entries if entry.key == key and entry.guards.is_satisfied()), None)
     if not cache.should_compile(shape) and entry is None:
         raise UnsupportedError("the input shape changes from call to call")
-    entry = entry or _trace_model(model, roots, lower, images, variant, mixing, key)
+    if entry is None:
+        with fork_lock, pause_garbage_collection():
+            entry = _trace_model(model, roots, lower, images, variant, mixing, key)
     cache.entries = [entry, *(other for other in cache.entries if other is not entry)][:MAX_CACHED_GRAPHS]
     if entry.fallback_reason:
         raise UnsupportedError(entry.fallback_reason)
@@ -103,7 +105,7 @@ def compile_and_run(
     if executable_key not in entry.executables:
         try:
             tensor_sizes = [tensor.numel() for tensor in tensors]
-            with _pause_garbage_collection():
+            with fork_lock, pause_garbage_collection():  # collections would take a third of a planner's time
                 entry.executables[executable_key] = target.compile(
                     entry.graph, images, needs_input_grad, tensor_sizes, cache.target_state
                 )
@@ -122,18 +124,6 @@ def clear_plans(model: nn.Module) -> None:
     _caches.pop(model, None)
 
 
-@contextmanager
-def _pause_garbage_collection() -> Iterator[None]:
-    """A planner allocates so many tuples that repeated collections would take a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _get_requires_grad(images: Tensor, mixing: Tensor, tensors: list[Tensor]) -> RequiresGrad | None:
     """Returns None if the call needs no backward pass."""
     if not torch.is_grad_enabled():
@@ -142,7 +132,6 @@ def _get_requires_grad(images: Tensor, mixing: Tensor, tensors: list[Tensor]) ->
     return flags if flags.images or flags.mixing or any(flags.tensors) else None
 
 
-@_pause_garbage_collection()
 def _trace_model(
     model: nn.Module,
     roots: Sequence[nn.Module],
