@@ -9,7 +9,7 @@ from tests.backends.kernel_cases import CASES, check_case
 from timm_hdarts.backends.cuda import kernels, launcher, tiling
 from timm_hdarts.backends.runtime import targets
 
-EVAL_MODE_CASES = ("conv_with_bias", "sep_conv_3x3_stride_1", "weighted_sum_stride_2")
+EVAL_MODE_CASES = ("conv_with_bias", "sep_conv_3x3_stride_1", "weighted_sum_stride_2", "squeeze_excite_term")
 
 
 def find_all_kernels():
@@ -27,6 +27,7 @@ def find_all_kernels():
 def main():
     targets.select_target = lambda images: targets.CudaTarget()
     tiling.get_tiles_per_program = lambda *_, **__: 2  # as on large feature maps
+    tiling.SQUEEZE_EXCITE_OPTIONS = {"BLOCK_M": 32}  # two tiles for each image
     launched_kernels, launch = set(), launcher._KernelLaunch.__call__
     launcher._KernelLaunch.__call__ = lambda self, spaces: (launched_kernels.add(self.kernel), launch(self, spaces))
     for name in CASES:

@@ -14,6 +14,7 @@ from timm_hdarts.backends.compiler.tracer import SumTerm
 from timm_hdarts.backends.dispatch import try_fused
 from timm_hdarts.genotype.schema import OPERATIONS
 from timm_hdarts.layers.operations import create_conv_bn, create_operation
+from timm_hdarts.layers.squeeze_excite import SqueezeExcite
 
 CHANNELS = 6
 MIXING_COUNT = 5
@@ -64,6 +65,47 @@ class SumCase(Case):
         return [tracer.trace_module(self.layer, tracer.add_concat([mixed, pooled]))]
 
 
+def create_squeeze_excite(channels, hidden_channels):
+    """Returns a layer whose gates are far from 0.5, where the default initialization leaves them."""
+    layer = SqueezeExcite(channels, hidden_channels)
+    for weight in layer.parameters():
+        nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+    return layer
+
+
+class GatedCellCase(Case):
+    """Squeeze-and-excitation on two concatenated nodes, of which the second also reads the first."""
+
+    def __init__(self, node_channels, hidden_channels):
+        super().__init__(create_squeeze_excite(2 * node_channels, hidden_channels))
+        self.edges = nn.ModuleList(create_conv_bn(width, node_channels, 1) for width in (CHANNELS, node_channels))
+
+    def forward(self, images, mixing):
+        first = self.edges[0](self.source(images))
+        return self.layer(torch.cat([first, self.edges[1](first)], 1))
+
+    def lower_outputs(self, tracer, images, _):
+        nodes = [tracer.trace_module(self.source, images)]
+        for edge in self.edges:
+            nodes.append(tracer.add_sum([SumTerm(tracer.trace_module(edge, nodes[-1]), None)]))
+        return [tracer.trace_module(self.layer, tracer.add_concat(nodes[1:]))]
+
+
+class GatedTermCase(Case):
+    """Squeeze-and-excitation on a normalized input, as a weighted term of a sum with that input."""
+
+    def __init__(self):
+        super().__init__(create_squeeze_excite(CHANNELS, 5))
+
+    def forward(self, images, mixing):
+        x = self.source(images)
+        return mixing[0] * self.layer(x) + x
+
+    def lower_outputs(self, tracer, images, _):
+        x = tracer.trace_module(self.source, images)
+        return [tracer.add_sum([SumTerm(tracer.trace_module(self.layer, x), 0), SumTerm(x, None)])]
+
+
 def create_case(create_layer, *arguments):
     return Case(create_layer(*arguments))
 
@@ -79,6 +121,8 @@ CASES = {
         for stride in (1, 2)
     },
     **{f"weighted_sum_stride_{stride}": partial(SumCase, stride) for stride in (1, 2)},
+    "squeeze_excite_term": GatedTermCase,
+    "squeeze_excite_cell": partial(GatedCellCase, 46, 23),
 }
 
 

@@ -83,8 +83,9 @@ def test_every_kernel_compiles(monkeypatch):
         launcher._KernelLaunch, "__call__", lambda self, _: launches.setdefault(self.kernel, self.options)
     )
     images, mixing = (torch.rand(shape, requires_grad=True) for shape in ((2, 3, 8, 8), MIXING_COUNT))
-    CASES["weighted_sum_stride_2"]().run_fused(images, mixing).sum().backward()
-    assert len(launches) == 14
+    for name in ("weighted_sum_stride_2", "squeeze_excite_term"):
+        CASES[name]().run_fused(images, mixing).sum().backward()
+    assert len(launches) == 18
     for kernel, options in launches.items():
         assert compile_kernel(kernel, options, "fp32", 80).asm["cubin"]
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from timm_hdarts.backends.compiler.tracer import LazyTensor, Tracer
+
 
 class SqueezeExcite(nn.Module):
     """Multiplies each channel by a gate that is computed from the spatial means of all channels.
@@ -24,3 +26,8 @@ class SqueezeExcite(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate = torch.sigmoid(self.fc2(self.act(self.fc1(x.mean((2, 3))))))
         return x * gate[:, :, None, None]
+
+    def lower(self, tracer: Tracer, x: LazyTensor) -> LazyTensor:
+        """Traces `forward(x)` for the fused backend."""
+        hidden = tracer.trace_linear(self.fc1, tracer.add_global_pool(x))
+        return tracer.trace_channel_gate(self.fc2, tracer.trace_module(self.act, hidden), x)

@@ -1,4 +1,4 @@
-"""The intermediate representation: a graph of fused convolutions, poolings and weighted sums."""
+"""The intermediate representation: a graph of fused convolutions, poolings, channel gates and weighted sums."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -114,6 +114,23 @@ class Pool:
 
 
 @dataclass(eq=False)
+class GlobalPool:
+    """The mean of each channel, as a node of one pixel."""
+
+    source: TensorNode
+    output: TensorNode
+
+
+@dataclass(eq=False)
+class ChannelGate:
+    """`source * sigmoid(logits)`. `logits` has one pixel, no normalization and no other consumer."""
+
+    source: TensorNode
+    logits: TensorNode
+    output: TensorNode
+
+
+@dataclass(eq=False)
 class WeightedSum:
     """A sum of (node, coefficient index) terms.
 
@@ -124,7 +141,7 @@ class WeightedSum:
     output: TensorNode
 
 
-Operation = ConvGroup | Pool | WeightedSum
+Operation = ConvGroup | Pool | GlobalPool | ChannelGate | WeightedSum
 
 
 @dataclass(eq=False)
@@ -162,6 +179,8 @@ class Graph:
 
 def get_inputs(operation: Operation) -> list[TensorNode]:
     """Returns the nodes that `operation` reads."""
+    if isinstance(operation, ChannelGate):
+        return [operation.source, operation.logits]
     return [node for node, _ in operation.terms] if isinstance(operation, WeightedSum) else [operation.source]
 
 

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from timm_hdarts._compat import get_tensor_dict
 from timm_hdarts.backends.compiler.guards import Guards, TrackedModule, is_kernel_input
 from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
     ConvGroup,
     Filter,
     FusedConv,
+    GlobalPool,
     Graph,
     Normalization,
     Offset,
@@ -133,6 +135,38 @@ class Tracer:
         _require(len(biases) in (0, len(filters)), "only one convolution of a FactorizedReduce has a bias")
         return self._add_fused_conv(x, filters, biases, (2, 2))
 
+    def trace_linear(self, layer: nn.Module, x: LazyTensor, chunk: ChannelChunk = ALL_CHANNELS) -> LazyTensor:
+        """Adds a linear layer on the channels of `x`, as a 1x1 convolution, and returns its output.
+
+        Args:
+            layer: An `nn.Linear` without bias.
+            x: Its input.
+            chunk: The output features to compute.
+        """
+        _require(type(layer) is nn.Linear, f"{type(layer).__name__} has no fused kernel")
+        tracked = self.track_module(layer)
+        _require(not self._slice_tensor(tracked, "bias", chunk), "a linear layer has a bias")
+        (weight,) = self._slice_tensor(tracked, "weight", chunk)
+        _require(weight.numel, "a linear layer has no input or no output features")
+        return self._add_fused_conv(x, [Filter(weight._replace(shape=(*weight.shape, 1, 1)), ((0, 0),))], [], (1, 1))
+
+    def trace_channel_gate(self, layer: nn.Module, features: LazyTensor, x: LazyTensor) -> LazyTensor:
+        """Adds `x * sigmoid(layer(features))`, and returns it. Each input of a concatenation is gated separately.
+
+        Args:
+            layer: An `nn.Linear` without bias, with one output feature for each channel of `x`.
+            features: Its input, of one pixel.
+            x: The tensor to gate.
+        """
+        sources = _list_concat_inputs(x)
+        outputs = []
+        for index, source in enumerate(sources):
+            logits = self.trace_linear(layer, features, ChannelChunk(index, len(sources))).node
+            _require(logits.segments == source.segments, "out_features of a gate's linear layer differs from its input")
+            output = TensorNode(source.segments, source.height, source.width)
+            outputs.append(self._add_operation(ChannelGate(source, logits, output)))
+        return self.add_concat(outputs) if x.node.concat_inputs else outputs[0]
+
     def trace_drop_path(self, module: nn.Module) -> int | None:
         """Adds a mask that `module` samples, and returns its coefficient index, or None if `module` is inactive."""
         _require(
@@ -149,10 +183,15 @@ class Tracer:
         node_terms = [(term.value.require_materialized(), term.coefficient_index) for term in terms]
         shapes = {(node.segments, node.height, node.width) for node, _ in node_terms}
         _require(len(shapes) == 1, "the terms of a sum differ in shape")
-        operation = WeightedSum(node_terms, TensorNode(*shapes.pop()))
-        self.graph.operations.append(operation)
-        self._last_output = None
-        return LazyTensor(operation.output)
+        return self._add_operation(WeightedSum(node_terms, TensorNode(*shapes.pop())))
+
+    def add_global_pool(self, x: LazyTensor) -> LazyTensor:
+        """Adds the mean of each channel of `x`, and returns it as a tensor of one pixel."""
+        means = [
+            self._add_operation(GlobalPool(source, TensorNode(source.segments, 1, 1)))
+            for source in _list_concat_inputs(x)
+        ]
+        return self.add_concat(means) if x.node.concat_inputs else means[0]
 
     def add_concat(self, sums: Sequence[LazyTensor]) -> LazyTensor:
         """Returns the channel concatenation of `sums`. It needs no copy: each sum writes to a slice of the result."""
@@ -163,6 +202,12 @@ class Tracer:
         )
         segments = tuple(node.channels for node in nodes)
         return LazyTensor(TensorNode(segments, nodes[0].height, nodes[0].width, concat_inputs=nodes))
+
+    def _add_operation(self, operation: WeightedSum | GlobalPool | ChannelGate) -> LazyTensor:
+        """Appends an operation whose output takes no BatchNorm."""
+        self.graph.operations.append(operation)
+        self._last_output = None
+        return LazyTensor(operation.output)
 
     def _trace_conv(self, conv: nn.Conv2d, x: LazyTensor, chunk: ChannelChunk) -> LazyTensor:
         conv_filter, stride = self._create_filter(conv, chunk), (conv.stride[0], conv.stride[1])
@@ -263,6 +308,7 @@ class Tracer:
             is_kernel_input(tensor, self._device),
             "a parameter or buffer is not a plain float32 tensor on the input's device",
         )
+        _require(len(tensor) % chunk.chunk_count == 0, "the output channels of a layer do not split into equal chunks")
         # The kernels overwrite parameter gradients instead of accumulating them.
         _require((index, chunk) not in self._used_slices, "a layer is applied twice")
         self._used_slices.add((index, chunk))
@@ -283,6 +329,12 @@ def is_device_drop_path(module: nn.Module) -> bool:
 
 def _is_drop_path_active(module: nn.Module) -> bool:
     return isinstance(module, DropPath) and module.training and (module.drop_prob > 0 or is_device_drop_path(module))
+
+
+def _list_concat_inputs(x: LazyTensor) -> Sequence[TensorNode]:
+    """Returns the inputs of `x` if it is a concatenation, and otherwise its own node."""
+    node = x.require_materialized()
+    return node.concat_inputs or [node]
 
 
 def _compute_output_size(source: TensorNode, stride: Offset) -> tuple[int, int]:

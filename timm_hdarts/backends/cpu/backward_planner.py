@@ -4,7 +4,18 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from timm_hdarts.backends.compiler.grad_analysis import GradAnalysis, RequiresGrad
-from timm_hdarts.backends.compiler.ir import ConvGroup, FusedConv, Operation, Pool, TensorNode, WeightedSum, get_outputs
+from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
+    ConvGroup,
+    FusedConv,
+    GlobalPool,
+    Operation,
+    Pool,
+    TensorNode,
+    WeightedSum,
+    get_inputs,
+    get_outputs,
+)
 from timm_hdarts.backends.cpu.calls import Address, AddressSpace, Argument, Arguments, ParallelMode
 from timm_hdarts.backends.cpu.emitter import (
     WORKER_ARGUMENTS,
@@ -16,7 +27,7 @@ from timm_hdarts.backends.cpu.emitter import (
     count_matrix_inputs,
 )
 from timm_hdarts.backends.cpu.forward_planner import ForwardPlanner
-from timm_hdarts.backends.cpu.kernels import batch_norm, convolution, data_movement, pooling
+from timm_hdarts.backends.cpu.kernels import batch_norm, convolution, data_movement, pooling, squeeze_excite
 from timm_hdarts.backends.cpu.kernels.registry import TILE_PIXELS
 from timm_hdarts.backends.cpu.simd import FLOAT_BYTES, LANES, VECTOR_BYTES
 from timm_hdarts.backends.cpu.windows import (
@@ -173,7 +184,8 @@ class BackwardPlanner:
 
     def _emit_backward_batch_norm(self, node: TensorNode) -> Address:
         """Returns the gradient of the values of `node` before normalization."""
-        grad = self._grads[node]
+        grad = self._get_grad(node)
+        assert grad is not None
         if node.norm is None and grad.coefficient_index is None:
             return grad.buffer
         source, grad_pre_norm = self._forward.get_input_arguments(node), allocate_buffer_like(node)
@@ -187,11 +199,19 @@ class BackwardPlanner:
         if isinstance(operation, WeightedSum):
             self._emit_backward_sum(operation)
             return
+        inputs = get_inputs(operation)
         if isinstance(operation, ConvGroup):
             self._emit_backward_conv_group(operation)
-        elif operation.output in self._grads and operation.source in self._analysis.nodes:
-            self._emit_backward_pool(operation)
-        self._complete_use(operation.source)
+        elif self._get_grad(operation.output) is not None and not self._analysis.nodes.isdisjoint(inputs):
+            match operation:
+                case Pool():
+                    self._emit_backward_pool(operation)
+                case GlobalPool():
+                    self._emit_backward_global_pool(operation)
+                case ChannelGate():
+                    self._emit_backward_gate(operation)
+        for node in inputs:
+            self._complete_use(node)
 
     def _emit_backward_sum(self, operation: WeightedSum) -> None:
         grad_output = self._get_grad(operation.output) if operation.output in self._analysis.nodes else None
@@ -210,6 +230,19 @@ class BackwardPlanner:
         arguments = self._forward.get_pool_arguments(pool)
         grad_output = self._emit_backward_batch_norm(pool.output)
         self._emit_call(pooling.pool_backward, *arguments, grad_output, self._get_initialized_grad(pool.source))
+
+    def _emit_backward_global_pool(self, pool: GlobalPool) -> None:
+        source = pool.source
+        shape = (count_channel_blocks(source), get_block_stride(source), source.pixel_count)
+        grad_output = self._emit_backward_batch_norm(pool.output)
+        self._emit_call(squeeze_excite.global_pool_backward, *shape, grad_output, self._get_initialized_grad(source))
+
+    def _emit_backward_gate(self, gate: ChannelGate) -> None:
+        inputs = self._forward.get_gate_arguments(gate)
+        grad_output = self._emit_backward_batch_norm(gate.output)
+        grad_logits, _ = self._get_grad_destination(gate.logits)
+        grad_input = self._get_grad_destination(gate.source)
+        self._emit_call(squeeze_excite.channel_gate_backward, *inputs, grad_output, grad_logits, *grad_input)
 
     def _emit_backward_conv_group(self, group: ConvGroup) -> None:
         forward, analysis, source = self._forward, self._analysis, group.source

@@ -12,14 +12,22 @@ from numba import types
 
 from timm_hdarts.backends.compiler import layout
 from timm_hdarts.backends.cpu import atomics, microkernels, simd
-from timm_hdarts.backends.cpu.kernels import batch_norm, convolution, data_movement, pooling, registry, sparse_matmul
+from timm_hdarts.backends.cpu.kernels import (
+    batch_norm,
+    convolution,
+    data_movement,
+    pooling,
+    registry,
+    sparse_matmul,
+    squeeze_excite,
+)
 from timm_hdarts.backends.cpu.simd import cgutils, intrinsic, prefetch, swap_float_mode
 
 ARITIES = [len(inspect.signature(kernel.py_func).parameters) for kernel in registry.KERNELS]
 MAX_ARGUMENTS = max(ARITIES)
 _CALL_BYTES = (1 + 2 * MAX_ARGUMENTS) * 8
 _PREFETCHED_CALL_BYTES = 320  # the row of most kernels
-_KERNEL_MODULES = (batch_norm, convolution, data_movement, pooling, sparse_matmul)
+_KERNEL_MODULES = (batch_norm, convolution, data_movement, pooling, sparse_matmul, squeeze_excite)
 _SIGNATURE = types.int64(*[types.int64] * 7)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
     ConvGroup,
     Filter,
     FusedConv,
@@ -156,6 +157,10 @@ class Emitter:
         """Returns the arguments of `pool_forward` for `pool`, which also start those of `pool_backward`."""
         source = (*self.get_input_arguments(pool.source), pool.source.height, pool.source.width)
         return *source, pool.is_max, pool.stride, self.get_buffer(pool.output), get_block_stride(pool.output)
+
+    def get_gate_arguments(self, gate: ChannelGate) -> Arguments:
+        """Returns the arguments that describe the inputs of `gate`, which start those of both its kernels."""
+        return *self.get_input_arguments(gate.source), gate.source.pixel_count, self.get_buffer(gate.logits)
 
     def reserve_bn_sums(self, node: TensorNode) -> Address:
         """Returns new per-worker accumulators for the two BatchNorm sums of each channel of `node`."""

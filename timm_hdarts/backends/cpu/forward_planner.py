@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
     ConvGroup,
+    GlobalPool,
     Graph,
     Operation,
     Pool,
@@ -20,7 +22,7 @@ from timm_hdarts.backends.compiler.ir import (
 )
 from timm_hdarts.backends.cpu.calls import Address, AddressSpace, Argument, ParallelMode
 from timm_hdarts.backends.cpu.emitter import WORKER_ARGUMENTS, BlockedMatrix, Emitter, allocate_buffer_like
-from timm_hdarts.backends.cpu.kernels import batch_norm, pooling
+from timm_hdarts.backends.cpu.kernels import batch_norm, pooling, squeeze_excite
 from timm_hdarts.backends.cpu.simd import VECTOR_BYTES
 from timm_hdarts.backends.cpu.windows import (
     count_channel_blocks,
@@ -85,10 +87,16 @@ class ForwardPlanner(Emitter):
         self.emit_layout_conversion(images, self.get_buffer(images), Address(AddressSpace.INPUT), to_tensor=False)
 
     def _emit_operation(self, operation: Operation) -> Iterator[TensorNode]:
-        """Yields each output directly after emitting its calls, so that the caller's calls find it in the cache."""
+        """Yields each output that can have a BatchNorm directly after its calls, while it is in the cache."""
         if isinstance(operation, Pool):
             self.emit_call(pooling.pool_forward, *self.get_pool_arguments(operation))
             yield operation.output
+        elif isinstance(operation, GlobalPool):
+            source = (*self.get_input_arguments(operation.source), operation.source.pixel_count)
+            self.emit_call(squeeze_excite.global_pool_forward, *source, self.get_buffer(operation.output))
+        elif isinstance(operation, ChannelGate):
+            inputs = self.get_gate_arguments(operation)
+            self.emit_call(squeeze_excite.channel_gate_forward, *inputs, self.get_buffer(operation.output))
         elif isinstance(operation, WeightedSum):
             self._emit_sum(operation, range(operation.output.height))
         else:

@@ -229,6 +229,17 @@ def extract_lane(_: Any, vector: Any, index: Any) -> Any:
 
 
 @intrinsic
+def insert_lane(_: Any, vector: Any, index: Any, scalar: Any) -> Any:
+    """Returns `vector` with `scalar` in lane `index`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = builder.insert_element(builder.extract_value(arguments[0], 0), arguments[2], arguments[1])
+        return cgutils.pack_array(builder, [result])
+
+    return vector(vector, types.int64, types.float32), codegen
+
+
+@intrinsic
 def get_positive_mask(_: Any, vector: Any) -> Any:
     """Returns an integer with one bit for each lane of `vector`, which is set if that lane is positive or NaN."""
 

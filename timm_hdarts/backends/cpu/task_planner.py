@@ -1,7 +1,7 @@
 """Plans inference on a single image as tasks that several workers run at once.
 
-A task is one pooling, or one sum or convolution on a band of rows. Independent edges of a cell and the bands of a
-large feature map run in parallel, and the arithmetic is that of the batch plan.
+A task is one pooling or gate, or one sum or convolution on a band of rows. Independent edges of a cell and the bands
+of a large feature map run in parallel, and the arithmetic is that of the batch plan.
 """
 
 import heapq
@@ -13,11 +13,12 @@ from itertools import product
 
 from timm_hdarts.backends.compiler.ir import (
     ConvGroup,
+    GlobalPool,
     Graph,
     Operation,
     ParameterSlice,
-    Pool,
     TensorNode,
+    WeightedSum,
     get_inputs,
 )
 from timm_hdarts.backends.cpu.calls import Address, Arguments
@@ -62,9 +63,10 @@ class TaskPlanner(InferencePlanner):
                     self._add_conv_tasks(replace(operation, convs=[conv]))
                 continue
             node, inputs = operation.output, get_inputs(operation)
-            if isinstance(operation, Pool):
-                emit_pool: Callable[[], object] = partial(list, self._emit_operation(operation))
-                self._add_task(emit_pool, 0.7 * node.pixel_count * node.channels, inputs, node)
+            if not isinstance(operation, WeightedSum):
+                emit_calls: Callable[[], object] = partial(list, self._emit_operation(operation))
+                pixel_count = (operation.source if isinstance(operation, GlobalPool) else node).pixel_count
+                self._add_task(emit_calls, 0.7 * pixel_count * node.channels, inputs, node)
                 continue
             for rows in list_bands(node):
                 cost = 0.6 * len(rows) * node.width * node.channels

@@ -7,7 +7,7 @@ import numpy as np
 from triton import cdiv
 
 from timm_hdarts.backends.compiler.grad_analysis import GradAnalysis, RequiresGrad
-from timm_hdarts.backends.compiler.ir import Pool, TensorNode, WeightedSum
+from timm_hdarts.backends.compiler.ir import ChannelGate, GlobalPool, Pool, TensorNode, WeightedSum
 from timm_hdarts.backends.compiler.layout import BN_FIELD_COUNT, PackedIndices
 from timm_hdarts.backends.cuda import descriptors, tiling
 from timm_hdarts.backends.cuda.descriptors import GRAD_COEFFICIENT, GRAD_SUM_FIELD_COUNT, LANES, NULL_OFFSET
@@ -17,6 +17,7 @@ from timm_hdarts.backends.cuda.kernels.depthwise_conv import depthwise_conv_back
 from timm_hdarts.backends.cuda.kernels.im2col import col2im_kernel
 from timm_hdarts.backends.cuda.kernels.pointwise_conv import pointwise_conv_backward_kernel
 from timm_hdarts.backends.cuda.kernels.pooling import pool_backward_kernel
+from timm_hdarts.backends.cuda.kernels.squeeze_excite import channel_gate_backward_kernel, global_pool_backward_kernel
 from timm_hdarts.backends.cuda.kernels.sums import reduce_partial_sums_kernel, sum_grads_kernel
 from timm_hdarts.backends.cuda.packing import LAYOUT, count_channel_blocks
 from timm_hdarts.backends.cuda.scheduler import BufferView, Scheduler, allocate_buffer
@@ -62,10 +63,10 @@ class BackwardPlanner:
         self._forward, self.analysis = forward, GradAnalysis(forward.graph, needs_input_grad)
         self.scheduler = Scheduler(
             [sum_grads_kernel],
-            [reduce_grad_kernel],
+            [reduce_grad_kernel, channel_gate_backward_kernel],
             [finalize_batch_norm_backward_kernel],
             [pointwise_conv_backward_kernel, pool_backward_kernel],
-            [depthwise_conv_backward_kernel, col2im_kernel, reduce_partial_sums_kernel],
+            [depthwise_conv_backward_kernel, col2im_kernel, global_pool_backward_kernel, reduce_partial_sums_kernel],
         )
         self.grad_parameters: list[tuple[BufferView, PackedIndices]] = []
         self.grad_mixing: dict[int, list[tuple[BufferView, np.ndarray]]] = defaultdict(list)
@@ -170,6 +171,10 @@ class BackwardPlanner:
                 self._emit_backward_pointwise(step, grad)
             case Pool() if step.source in self._grad_nodes:
                 self._emit_backward_pool(step, grad)
+            case GlobalPool():
+                self._emit_backward_global_pool(step, grad.view)
+            case ChannelGate():
+                self._emit_backward_gate(step, grad.view)
 
     def _emit_backward_batch_norm(self, node: TensorNode, sums: _PartialSums) -> None:
         assert node.norm is not None
@@ -289,3 +294,24 @@ class BackwardPlanner:
         )
         grid = forward.get_grid(step.source, options)
         self.scheduler.add_task(pool_backward_kernel, options, grid, task, [task.grad_input])
+
+    def _emit_backward_global_pool(self, step: GlobalPool, grad_output: BufferView) -> None:
+        task = descriptors.GlobalPoolBackward(
+            image_pixels=step.source.pixel_count,
+            grad_output=grad_output,
+            grad_input=self._allocate_grad_term(step.source),
+        )
+        grid = self._forward.get_image_grid(step.source)
+        outputs = [task.grad_input]
+        self.scheduler.add_task(global_pool_backward_kernel, tiling.SQUEEZE_EXCITE_OPTIONS, grid, task, outputs)
+
+    def _emit_backward_gate(self, step: ChannelGate, grad_output: BufferView) -> None:
+        task = descriptors.ChannelGateBackward(
+            **self._forward.get_gate_fields(step),
+            grad_output=grad_output,
+            grad_logits=self._allocate_grad_term(step.logits),
+            grad_input=self._allocate_grad_term(step.source),
+        )
+        grid = self._forward.get_image_grid(step.source)
+        outputs = [task.grad_logits, task.grad_input]
+        self.scheduler.add_task(channel_gate_backward_kernel, tiling.SQUEEZE_EXCITE_OPTIONS, grid, task, outputs)

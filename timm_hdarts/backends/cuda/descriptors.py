@@ -105,6 +105,37 @@ class PoolBackward(NamedTuple):
     grad_input: BufferField
 
 
+class GlobalPoolForward(NamedTuple):
+    source: BufferField
+    source_bn: BufferField
+    image_pixels: int
+    output: BufferField
+
+
+class GlobalPoolBackward(NamedTuple):
+    image_pixels: int
+    grad_output: BufferField
+    grad_input: BufferField
+
+
+class ChannelGateForward(NamedTuple):
+    source: BufferField
+    source_bn: BufferField
+    image_pixels: int
+    logits: BufferField
+    output: BufferField
+
+
+class ChannelGateBackward(NamedTuple):
+    source: BufferField
+    source_bn: BufferField
+    image_pixels: int
+    logits: BufferField
+    grad_output: BufferField
+    grad_logits: BufferField
+    grad_input: BufferField
+
+
 class Im2col(NamedTuple):
     source: BufferField
     source_bn: BufferField

@@ -5,7 +5,15 @@ from typing import Any
 
 from triton import cdiv
 
-from timm_hdarts.backends.compiler.ir import Graph, Normalization, Pool, TensorNode, WeightedSum
+from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
+    GlobalPool,
+    Graph,
+    Normalization,
+    Pool,
+    TensorNode,
+    WeightedSum,
+)
 from timm_hdarts.backends.cuda import descriptors, tiling
 from timm_hdarts.backends.cuda.descriptors import LANES, NULL_OFFSET
 from timm_hdarts.backends.cuda.kernels.batch_norm import finalize_batch_norm_kernel
@@ -13,6 +21,7 @@ from timm_hdarts.backends.cuda.kernels.depthwise_conv import depthwise_conv_forw
 from timm_hdarts.backends.cuda.kernels.im2col import im2col_kernel
 from timm_hdarts.backends.cuda.kernels.pointwise_conv import pointwise_conv_forward_kernel
 from timm_hdarts.backends.cuda.kernels.pooling import pool_forward_kernel
+from timm_hdarts.backends.cuda.kernels.squeeze_excite import channel_gate_forward_kernel, global_pool_forward_kernel
 from timm_hdarts.backends.cuda.kernels.sums import weighted_sum_kernel
 from timm_hdarts.backends.cuda.packing import LAYOUT, PackedParameters, ParameterPacker, count_channel_blocks
 from timm_hdarts.backends.cuda.precision import PrecisionConfig
@@ -49,8 +58,8 @@ class ForwardPlanner:
         self.steps: list[Step] = [*split_into_steps(graph), *copies.values()]
         self.packer = ParameterPacker(graph, tensor_sizes)
         self.scheduler = Scheduler(
-            [weighted_sum_kernel],
-            [im2col_kernel, pool_forward_kernel, depthwise_conv_forward_kernel],
+            [weighted_sum_kernel, channel_gate_forward_kernel],
+            [im2col_kernel, pool_forward_kernel, global_pool_forward_kernel, depthwise_conv_forward_kernel],
             [pointwise_conv_forward_kernel],
             [finalize_batch_norm_kernel],
         )
@@ -95,6 +104,10 @@ class ForwardPlanner:
         """Returns a grid over the tiles of `options["BLOCK_M"]` pixels and the channel blocks of `node`."""
         return cdiv(self.count_pixels(node), options["BLOCK_M"]), count_channel_blocks(node)
 
+    def get_image_grid(self, node: TensorNode) -> tuple[int, int]:
+        """Returns a grid over the images and the channel blocks of `node`."""
+        return self.batch_size, count_channel_blocks(node)
+
     def get_coefficient_options(self, *indices: int | None) -> Options:
         """Returns the option that says whether any sum coefficient at `indices` is a per-image drop-path mask."""
         return {"PER_IMAGE": any(index is not None and index >= self.graph.mixing_count for index in indices)}
@@ -123,6 +136,11 @@ class ForwardPlanner:
         """Returns the descriptor fields that both passes of `step` share."""
         weight = {"weight": self.weights[step].view}
         return self.get_source_fields(step.source) | self.get_shape_fields(step.source) | weight
+
+    def get_gate_fields(self, step: ChannelGate) -> Fields:
+        """Returns the descriptor fields that both passes of `step` share."""
+        fields = {"image_pixels": step.source.pixel_count, "logits": self.get_buffer(step.logits)}
+        return self.get_source_fields(step.source) | fields
 
     def get_pointwise_fields(self, step: PointwiseStep, first_block: int, output_blocks: int) -> Fields:
         """Returns the descriptor fields that both passes share.
@@ -183,6 +201,10 @@ class ForwardPlanner:
                 self._emit_pointwise(step)
             case Pool():
                 self._emit_pool(step)
+            case GlobalPool():
+                self._emit_global_pool(step)
+            case ChannelGate():
+                self._emit_gate(step)
 
     def _emit_sum(self, step: WeightedSum) -> None:
         operands = [
@@ -231,6 +253,20 @@ class ForwardPlanner:
         )
         self.scheduler.add_task(pool_forward_kernel, options, grid, task, [task.output, task.argmax, task.moments])
         self._emit_finalize_batch_norm(step.output, task.moments, options["BLOCK_M"])
+
+    def _emit_global_pool(self, step: GlobalPool) -> None:
+        task = descriptors.GlobalPoolForward(
+            **self.get_source_fields(step.source),
+            image_pixels=step.source.pixel_count,
+            output=self.get_buffer(step.output),
+        )
+        grid = self.get_image_grid(step.source)
+        self.scheduler.add_task(global_pool_forward_kernel, tiling.SQUEEZE_EXCITE_OPTIONS, grid, task, [task.output])
+
+    def _emit_gate(self, step: ChannelGate) -> None:
+        task = descriptors.ChannelGateForward(**self.get_gate_fields(step), output=self.get_buffer(step.output))
+        grid = self.get_image_grid(step.source)
+        self.scheduler.add_task(channel_gate_forward_kernel, tiling.SQUEEZE_EXCITE_OPTIONS, grid, task, [task.output])
 
     def _emit_finalize_batch_norm(self, node: TensorNode, moments: Field, pixels_per_program: int) -> None:
         if node.norm is None or node.norm.running_stats is None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from math import isqrt
 
 from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
     ConvGroup,
     Filter,
+    GlobalPool,
     Graph,
     Offset,
     ParameterSlice,
@@ -51,7 +53,7 @@ class PointwiseStep:
     output: TensorNode
 
 
-Step = Im2colStep | DepthwiseStep | PointwiseStep | Pool | WeightedSum
+Step = Im2colStep | DepthwiseStep | PointwiseStep | Pool | GlobalPool | ChannelGate | WeightedSum
 
 
 def split_into_steps(graph: Graph) -> Iterator[Step]:

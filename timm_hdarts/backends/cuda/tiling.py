@@ -8,6 +8,7 @@ from timm_hdarts.backends.cuda.scheduler import Options
 from timm_hdarts.backends.cuda.steps import DepthwiseStep
 
 WINDOW_OPTIONS: Options = {"BLOCK_M": 128}  # pooling, im2col and col2im
+SQUEEZE_EXCITE_OPTIONS: Options = {"BLOCK_M": 128}
 GRAD_REDUCTION_OPTIONS: Options = {"BLOCK_M": 256}
 BATCH_NORM_OPTIONS: Options = {"BLOCK_M": 512, "num_warps": 8}
 PARTIAL_SUM_OPTIONS: Options = {"BLOCK_M": 16, "BLOCK_N": 128}

@@ -10,7 +10,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from timm_hdarts.backends.compiler.ir import Filter, Graph, Offset, ParameterSlice, Pool, TensorNode, WeightedSum
+from timm_hdarts.backends.compiler.ir import (
+    ChannelGate,
+    Filter,
+    GlobalPool,
+    Graph,
+    Offset,
+    ParameterSlice,
+    Pool,
+    TensorNode,
+    WeightedSum,
+)
 
 
 def evaluate_graph(graph: Graph, images: Tensor, coefficients: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -53,6 +63,10 @@ def evaluate_graph(graph: Graph, images: Tensor, coefficients: Tensor, tensors: 
                 for node, index in operation.terms
             ]
             values[operation.output] = sum(terms[1:], terms[0])
+        elif isinstance(operation, GlobalPool):
+            values[operation.output] = get_value(operation.source).mean((2, 3), keepdim=True)
+        elif isinstance(operation, ChannelGate):
+            values[operation.output] = get_value(operation.source) * get_value(operation.logits).sigmoid()
         elif isinstance(operation, Pool):
             x = get_value(operation.source)
             if operation.is_max:

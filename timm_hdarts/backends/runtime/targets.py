@@ -1,5 +1,6 @@
 """The interface between the runtime and the two targets. Numba and Triton are imported on first use."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from timm_hdarts.backends import cuda
 from timm_hdarts.backends.compiler.grad_analysis import RequiresGrad
-from timm_hdarts.backends.compiler.ir import Graph
+from timm_hdarts.backends.compiler.ir import ChannelGate, Graph
 from timm_hdarts.backends.cuda.precision import get_precision_config
-from timm_hdarts.errors import UnsupportedError
+from timm_hdarts.errors import InputError, UnsupportedError
+
+# Set this once tests/gpu/test_squeeze_excite.py passes on a GPU. Until then only Triton's interpreter runs the kernels.
+SQUEEZE_EXCITE_VERIFIED_ON_GPU = False
 
 
 class Executable(Protocol):
@@ -88,6 +92,8 @@ class CpuTarget:
         tensor_sizes: list[int],
         state: dict[Any, Any],
     ) -> Executable:
+        if reason := _load_cpu_kernels():
+            raise UnsupportedError(reason)
         from timm_hdarts.backends.cpu.executable import CpuExecutable
         from timm_hdarts.backends.cpu.memory_pool import MemoryPool
 
@@ -115,6 +121,9 @@ class CudaTarget:
         tensor_sizes: list[int],
         state: dict[Any, Any],
     ) -> Executable:
+        has_gate = any(isinstance(operation, ChannelGate) for operation in graph.operations)
+        if has_gate and images.is_cuda and not SQUEEZE_EXCITE_VERIFIED_ON_GPU:
+            raise UnsupportedError("the CUDA kernels of squeeze-and-excitation have not been verified on a GPU")
         from timm_hdarts.backends.cuda.executable import CudaExecutable
 
         return CudaExecutable(graph, images, get_precision_config(images.device.type), needs_input_grad, tensor_sizes)
@@ -131,3 +140,18 @@ def select_target(images: Tensor) -> Target:
     if torch.is_autocast_enabled("cpu"):
         raise UnsupportedError("CPU autocast is enabled")
     return CpuTarget()
+
+
+@functools.cache
+def _load_cpu_kernels() -> str | None:
+    """Imports and compiles the CPU kernels. Returns the reason if that fails, and otherwise None."""
+    try:
+        from timm_hdarts.backends.cpu import call_table, interpreter
+
+        call_table.compile_kernels()
+        interpreter.compile_interpreter()
+    except InputError:  # an invalid HDARTS_LANES
+        raise
+    except Exception as error:  # Numba cannot be imported, or one of its private APIs has changed
+        return f"Numba cannot compile the CPU kernels ({type(error).__name__}: {error})"
+    return None
