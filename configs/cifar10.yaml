@@ -4,6 +4,7 @@ model: hdarts_cifar
 num_classes: 10
 img_size: 32
 crop_pct: 1.0
+val_split: ""  # CIFAR-10 has only test images besides, and train.py would choose model_best on them
 
 epochs: 600
 batch_size: 96

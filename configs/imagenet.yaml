@@ -5,6 +5,7 @@ model: hdarts_imagenet
 num_classes: 1000
 img_size: 224
 crop_pct: 0.875
+val_split: ""  # ImageNet's val images serve as its test set, and train.py would choose model_best on them
 
 epochs: 250
 batch_size: 256
