@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import timm_hdarts
 from timm_hdarts.data.cache import estimate_median_size, preprocess_dataset
-from timm_hdarts.data.config import DataConfig
+from timm_hdarts.data.config import DATA_VERSION, DataConfig
 from timm_hdarts.data.loader import Loader
 from timm_hdarts.data.sampler import DistributedBatchSampler, derive_seed
 from timm_hdarts.data.sampling import sample_stratified, split_stratified_halves
@@ -24,6 +24,7 @@ from timm_hdarts.search.data_location import save_data_location
 from timm_hdarts.search.derivation.argmax import compute_log_probabilities, format_collapse_warning
 from timm_hdarts.search.derivation.budget import CandidateScores
 from timm_hdarts.search.holdout import select_search_images
+from timm_hdarts.search.image_record import save_image_record
 from timm_hdarts.search.pruning import PrunedAlphas, Pruner
 from timm_hdarts.search.report import compute_alpha_metrics, write_search_report
 from timm_hdarts.search.settings import SearchSettings
@@ -38,8 +39,8 @@ from timm_hdarts.training.run_directory import RunDirectory
 from timm_hdarts.training.schema import SEARCH_OPTION_KEYS, EpochMetrics, get_data_version
 from timm_hdarts.training.task import Outcome, StepIterator, Task
 from timm_hdarts.training.trainer import Trainer
-from timm_hdarts.utils.files import write_atomically
 from timm_hdarts.utils.logging import logger
+from timm_hdarts.utils.outputs import RUN_FILE, write_output_file
 
 DEFAULT_IMAGE_SIZE = 32
 PAPER_STEPS = 50 * 391
@@ -53,6 +54,7 @@ def search(
     out: str | os.PathLike[str],
     settings: SearchSettings | None = None,
     options: RunOptions | None = None,
+    data_version: int = DATA_VERSION,
 ) -> Outcome:
     """Searches on the training images, and writes `out/genotype.json`. Calling it again resumes the run.
 
@@ -61,10 +63,11 @@ def search(
         out: The run directory.
         settings: The options that determine the result.
         options: The options that may change when the run resumes.
+        data_version: The data version of a new run. A run that resumes keeps its own.
     """
     start_time, options, directory = time.monotonic(), options or RunOptions(), RunDirectory(Path(out))
     with init_distributed(options.device) as context:
-        task = SearchTask(data, directory, settings or SearchSettings(), options, context)
+        task = SearchTask(data, directory, settings or SearchSettings(), options, context, data_version)
         return Trainer(task, directory, options, context, start_time).run()
 
 
@@ -79,14 +82,15 @@ class SearchTask(Task):
         settings: SearchSettings,
         options: RunOptions,
         context: DistributedContext,
+        data_version: int = DATA_VERSION,
     ) -> None:
         settings = settings.apply_preset()
         assert settings.depth is not None and settings.channels is not None
         self.context, self.seed, self.recipe = context, settings.seed, settings.get_recipe()
         self.space, self.budget, self.data, self.options = settings.get_space(), settings.budget, data, options
-        data_version = get_data_version(directory.load_resumed_settings("search", context))
-        training_images = options.open_dataset(data, data_version).load_training()[0]
-        images = select_search_images(training_images, settings.holdout, settings.limit, options.workers)
+        if resumed := directory.load_resumed_settings("search", context):
+            data_version = get_data_version(resumed)
+        images = select_search_images(options.open_dataset(data, data_version), settings.holdout, settings.limit)
         logger.info(images.format_class_counts())
         torch.manual_seed(settings.seed)
         self.supernet = Supernet(settings.depth, settings.channels, len(images.classes), space=self.space)
@@ -212,14 +216,16 @@ class SearchTask(Task):
     def on_epoch_end(self, directory: Path, metrics: list[EpochMetrics]) -> None:
         device, data = self.context.device, self.settings["data"]
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        data_details = {"classes": len(data["classes"]), "image_size": self.native_size, "version": data["version"]}
         provenance = {
             "source": f"a search with timm_hdarts {timm_hdarts.__version__}",
             "settings": {key: self.settings[key] for key in SEARCH_OPTION_KEYS},
-            "data": data["training"] | {"classes": len(data["classes"]), "image_size": self.native_size},
+            "data": data["training"] | data_details,
             "epochs_done": len(metrics),
             "seconds": round(sum(row["seconds"] for row in metrics)),
             "hardware": f"{self.context.world_size} x {hardware}, {torch.get_num_threads()} threads",
         }
+        save_image_record(directory, self.loader.dataset)
         save_alphas(directory, self.alphas().detach(), self.compute_scores(), provenance)
         save_data_location(directory, self.data, self.options)
 
@@ -229,7 +235,7 @@ class SearchTask(Task):
         write_search_report(directory, self.settings, metrics, self.format_metrics(metrics[-1]), scores, genotype)
 
     def save_result(self, directory: Path, metrics: list[EpochMetrics]) -> None:
-        write_atomically(directory / self.result_name, derive_from_file(directory).to_json())
+        write_output_file(directory / self.result_name, derive_from_file(directory).to_json(), RUN_FILE)
 
 
 def compute_default_arch_lr(total_steps: int) -> float:

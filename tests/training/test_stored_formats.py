@@ -20,7 +20,7 @@ from timm_hdarts.training.migrations import SETTINGS_MIGRATIONS, migrate
 from timm_hdarts.training.recipes import RECIPES, Recipe
 
 # Other cells need another name. The published ones are compared with their sources in test_models.py.
-FIXED_CELLS = {"hdarts_quick": "87873d9e621df8b5"}
+FIXED_CELLS = {"hdarts_quick": "87873d9e621df8b5", "xnas": "13715bf03e4fcafc"}
 
 
 @pytest.fixture

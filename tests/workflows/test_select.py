@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from tests import runners
 from tests.helpers import TINY_SEARCH, read_metrics
@@ -12,11 +13,18 @@ from timm_hdarts import InputError, api, load_genotype
 from timm_hdarts.data.splits import DatasetSplits
 from timm_hdarts.search.task import SearchTask
 from timm_hdarts.training.classification import ClassificationTask
-from timm_hdarts.workflows.candidates import load_candidates, sample_candidates, split_selection_images
+from timm_hdarts.training.distributed import DistributedContext
+from timm_hdarts.workflows.candidates import load_candidates, sample_candidates
 from timm_hdarts.workflows.ranking import Candidate, create_rows, format_verdict, rank_candidates
 from timm_hdarts.workflows.select import plan_rounds
+from timm_hdarts.workflows.selection_images import split_selection_images
 
 SMALL_SPACE = {"nodes": 2, "ops": "skip_connect,dil_conv_3x3", "img_size": 6}
+
+
+def split_images(data, sources, holdout=0.25):
+    context = DistributedContext(torch.device("cpu"))
+    return split_selection_images(DatasetSplits(data), load_candidates(sources), holdout, context)
 
 
 def read_results(directory):
@@ -79,11 +87,11 @@ def test_scored_images_avoid_searches_with_a_limit(images, tmp_path):
     training = DatasetSplits(images).load_training()[0]
     for name, limit in (("limited", 24), ("complete", None)):
         runners.run_command("prune", images, tmp_path / name, SMALL_SPACE | {"limit": limit, "epochs": 1})
-    candidates = load_candidates([tmp_path / "limited", "hdarts", tmp_path / "complete"])
-    remaining, scored, warning = split_selection_images(training, candidates[:2], 0.25, 0)
-    assert warning is None and len(scored) == 12 and not np.isin(scored.indices, training.subsample(24).indices).any()
+    remaining, scored, warnings = split_images(images, [tmp_path / "limited", "hdarts"])
+    assert not warnings and len(scored) == 12 and not np.isin(scored.indices, training.subsample(24).indices).any()
     assert sorted([*remaining.indices, *scored.indices]) == list(range(48))
-    assert "complete left too few" in split_selection_images(training, candidates, 0.25, 0)[2]
+    (warning,) = split_images(images, [tmp_path / "limited", tmp_path / "complete"]).warnings
+    assert "none of the 48 training images are unseen" in warning and "complete saw scored images" in warning
 
     before = (tmp_path / "limited/genotype.json").read_bytes()
     for _ in range(2):

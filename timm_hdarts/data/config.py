@@ -18,7 +18,9 @@ MAX_CACHED_SIZE = 128
 # Version 1 takes each top-level directory other than `train` and `val` for a class, holds images out by index,
 # replaces undecodable bytes in class names, and scales 16-bit samples by their full range.
 # Version 2 reads no label table, and only the splits train, validation and test of a Hugging Face dataset.
-DATA_VERSION = 3
+# Version 3 holds a JPEG file out by its compressed data, and makes a class of each integer up to the largest label. It
+# ignores `class_to_idx`, and the transform and image mode of a Hugging Face dataset. legacy.py has those rules.
+DATA_VERSION = 4
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ class DecodedImage(NamedTuple):
     image: Image.Image
     samples: np.ndarray | None  # the stored values of a 16-bit file
     bit_depth: int | None  # the depth that `samples` were scaled from
+    unrotated_image: Image.Image  # before the EXIF orientation; the same object as `image` if there is none
 
 
 def load_image(path: str | os.PathLike[str] | IO[bytes], bit_depth: int | None = None) -> Image.Image:
@@ -70,12 +71,11 @@ def decode_image(image: Image.Image, reopen: Callable[[], Image.Image], bit_dept
     if samples is not None:
         bit_depth = _infer_bit_depth(samples, bit_depth)
         image = _scale_samples(image, samples, bit_depth)
-    if transpose is not None:
-        image = image.transpose(transpose)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     rgb_image = image if image.mode == "RGB" else image.convert("RGB")
-    return DecodedImage(rgb_image, samples, None if samples is None else bit_depth)
+    upright_image = rgb_image if transpose is None else rgb_image.transpose(transpose)
+    return DecodedImage(upright_image, samples, None if samples is None else bit_depth, rgb_image)
 
 
 def _read_16_bit_samples(image: Image.Image, reopen: Callable[[], Image.Image]) -> np.ndarray | None:

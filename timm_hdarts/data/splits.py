@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
-from timm_hdarts.data import layout, sources
-from timm_hdarts.data.cache import compute_fingerprints, get_cache_directory
+from timm_hdarts.data import layout, legacy, sources
+from timm_hdarts.data.cache import compute_hashes, get_cache_directory
 from timm_hdarts.data.columns import ColumnNames
 from timm_hdarts.data.config import DATA_VERSION
+from timm_hdarts.data.identity import FINGERPRINT_COLUMN
 from timm_hdarts.data.readers.image_folder import list_directory
 from timm_hdarts.data.readers.named import load_hugging_face_splits
 from timm_hdarts.data.sampling import compute_holdout_mask, sample_stratified_holdout
@@ -66,7 +68,13 @@ class DatasetSplits:
             raise InputError(f"{self.name} is not a directory, a file or a dataset name such as torch/cifar10")
 
     def with_data_version(self, data_version: int) -> "DatasetSplits":
+        if data_version == self.data_version:
+            return self
         return DatasetSplits(self.data, self.data_dir, self.workers, data_version, self.columns)
+
+    def compute_hashes(self, images: Subset) -> np.ndarray:
+        """Returns the hashes by which this data version identifies each of `images`, with the fingerprint first."""
+        return legacy.select_hash_columns(compute_hashes(images, self.workers), self.data_version)
 
     def load_training(self, holdout: float | None = None) -> tuple[Subset, Subset | None]:
         """Returns the training images and those held out from them, if any.
@@ -90,7 +98,7 @@ class DatasetSplits:
         if self.data_version == 1:
             mask = sample_stratified_holdout(images.labels, fraction)
         else:
-            mask = compute_holdout_mask(compute_fingerprints(images, self.workers), images.labels, fraction)
+            mask = compute_holdout_mask(self.compute_hashes(images)[:, FINGERPRINT_COLUMN], images.labels, fraction)
         if not mask.any():
             raise InputError(f"{self.name} has too few images to hold any out: no class has two that differ")
         return images.select(~mask), replace(images.select(mask), name=HOLDOUT_NAME)
@@ -138,21 +146,27 @@ class DatasetSplits:
     def _list_splits(self) -> sources.SplitLoaders:
         if self.root is None:
             datasets = self.data if isinstance(self.data, Mapping) else {UNSPLIT_NAME: self.data}
-            return sources.list_object_splits(self.name, datasets, self.columns)
+            return self._list_object_splits(datasets)
         if self.root.is_dir():
             return sources.list_directory_splits(self.root, self.columns, self.data_version)
         if self.is_named and self._prefix == "hfds":
             datasets = load_hugging_face_splits(self.name, self.data_dir)
             if self.data_version < 3:
                 datasets = {name: datasets[name] for name in sources.TIMM_SPLITS if name in datasets}
-            return sources.list_object_splits(self.name, datasets, self.columns)
+            return self._list_object_splits(datasets)
         if not self.is_named and self.root.suffix.lower() != ".npz":
             return sources.list_table_splits(self.root, self.columns)
-        if any(self.columns):
-            raise InputError(f"{self.name} has no columns for --image-column or --label-column to select")
+        if self.columns.image or self.columns.label or self.columns.split not in (None, "none"):
+            raise InputError(
+                f"{self.name} has no columns for --image-column, --label-column or --split-column to select"
+            )
         if self.is_named:
             return sources.list_timm_splits(self.name, self.data_dir)
         return sources.list_npz_splits(self.root)
+
+    def _list_object_splits(self, datasets: Mapping[str, Any]) -> sources.SplitLoaders:
+        datasets = legacy.restore_dataset_objects(datasets, self.data_version)
+        return sources.list_object_splits(self.name, datasets, self.columns)
 
     def _select_splits(self, words: tuple[str, ...]) -> list[str]:
         names = [name for name in self._loaders if self.data_version > 2 or name in words]
@@ -162,7 +176,7 @@ class DatasetSplits:
         errors = []
         for name in names:
             try:
-                return self._loaders[name]()
+                return legacy.restore_labels(self._loaders[name](), self.data_version)
             except InputError as error:
                 if not self._has_unverified_splits:
                     raise

@@ -9,8 +9,9 @@ import numpy as np
 from timm.data import ImageNetInfo, resolve_model_data_config
 from torch import nn
 
-from timm_hdarts.data.cache import compute_fingerprints, preprocess_dataset
+from timm_hdarts.data.cache import compute_hashes, preprocess_dataset
 from timm_hdarts.data.config import DATA_VERSION, DataConfig
+from timm_hdarts.data.identity import match_images
 from timm_hdarts.data.loader import Loader
 from timm_hdarts.data.readers.base import disambiguate_class_names
 from timm_hdarts.data.split_names import TRAIN_NAMES, parse_split_word
@@ -31,8 +32,10 @@ from timm_hdarts.training.predictions import (
     collect_predictions,
     summarize_subsets,
 )
-from timm_hdarts.utils.files import require_suffix
 from timm_hdarts.utils.logging import logger, track_progress
+from timm_hdarts.utils.outputs import EVALUATION_REPORT, check_output_file
+
+_IMAGENET_CLASS_COUNT = 1000
 
 
 def evaluate(
@@ -61,10 +64,10 @@ def evaluate(
     """
     require_range("batch_size", batch_size, 1, 1_000_000)
     Settings(limit=limit, precision=precision)
-    if report is not None:
-        require_suffix(report, ".html")
     options = options or RunOptions()
     with init_distributed(options.device) as context, translate_oom_errors():
+        if report is not None:
+            context.run_on_primary(lambda: check_output_file(report, EVALUATION_REPORT))
         evaluator = Evaluator(model, data, options, context, split, limit)
         parts = evaluator.score_images(evaluator.network, batch_size, precision)
         if report is None:
@@ -105,7 +108,7 @@ class Evaluator:
         """Returns a loader of `subset` with the model's preprocessing."""
         timm_config, device = resolve_model_data_config(self.network), self.context.device
         config = DataConfig.from_timm(timm_config, self.bit_depth)
-        images = preprocess_dataset(subset, config, config.is_cacheable, self.options.workers)
+        images = preprocess_dataset(subset, config, config.is_cacheable, self.options.workers, shares_bit_depth=False)
         return Loader(images, timm_config["mean"], timm_config["std"], device, self.options.get_loader_workers(device))
 
     def score_images(self, forward: Forward, batch_size: int, precision: Precision = "fp32") -> list[SubsetPredictions]:
@@ -183,7 +186,7 @@ def _get_validation_batch_size(training_batch_size: int, context: DistributedCon
 def _exclude_training_images(subset: Subset, model: str | os.PathLike[str], dataset: DatasetSplits) -> Subset:
     if not len(training_fingerprints := find_training_fingerprints(model, dataset)):
         return subset
-    is_seen = np.isin(compute_fingerprints(subset, dataset.workers), training_fingerprints)
+    is_seen = match_images(compute_hashes(subset, dataset.workers), training_fingerprints)
     if is_seen.all():
         raise InputError(
             f"the model was trained on all {len(subset):,} {subset.name} images of {dataset.name}. Evaluate on other "
@@ -194,19 +197,22 @@ def _exclude_training_images(subset: Subset, model: str | os.PathLike[str], data
 
 
 def _remap_labels_to_model(network: Any, subset: Subset) -> Subset:
-    """Matches classes by name if the model has names, and otherwise by their sorted order, as timm does."""
+    """Matches classes by name or WordNet ID. Failing those, an unnamed model takes indices, or timm's sorted order."""
     names = get_class_names(network)
-    if (
-        not names
-        and network.num_classes == 1000
-        and set(subset.classes) <= set(synsets := ImageNetInfo().label_names())
-    ):
-        names = synsets
-    if names:
+    class_count = network.num_classes
+    wordnet_ids = ImageNetInfo().label_names() if class_count == _IMAGENET_CLASS_COUNT else []
+    if names and names != wordnet_ids:
         return subset.remap_labels(disambiguate_class_names(names), "the model")
-    if len(subset.classes) != network.num_classes:
+    if set(subset.classes) <= set(wordnet_ids):
+        return subset.remap_labels(wordnet_ids, "the model")
+    indices = list(map(str, range(class_count)))
+    # Small integers may number other classes than the model's, unless they reach its last index.
+    if set(subset.classes) <= set(indices) and indices[-1] in subset.classes:
+        return subset.remap_labels(indices, "the model")
+    if len(subset.classes) != class_count:
+        remedy = ". Name ImageNet's classes by their WordNet IDs, such as n01440764" if wordnet_ids else ""
         raise InputError(
-            f"the model has {network.num_classes} unnamed classes and the data has {len(subset.classes)}, "
-            "so they cannot be matched"
+            f"the model has {class_count} {'ImageNet' if names else 'unnamed'} classes and the data has "
+            f"{len(subset.classes)}, so they cannot be matched{remedy}"
         )
     return subset

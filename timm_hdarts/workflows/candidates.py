@@ -1,23 +1,26 @@
-"""The genotypes that `select` ranks, and the images that none of their searches saw."""
+"""The genotypes that `select` ranks."""
 
 import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from timm_hdarts.data.sampler import derive_seed
-from timm_hdarts.data.splits import HOLDOUT_NAME
-from timm_hdarts.data.subset import Subset
 from timm_hdarts.errors import InputError
-from timm_hdarts.genotype.loading import GenotypeSource, load_genotype
+from timm_hdarts.genotype.loading import (
+    GenotypeSource,
+    is_genotype_text,
+    load_builtin_genotypes,
+    load_genotype,
+    split_selector,
+)
 from timm_hdarts.genotype.schema import Genotype
 from timm_hdarts.search.alphas import get_search_budget, get_search_settings
 from timm_hdarts.search.derivation.budget import CandidateScores
-from timm_hdarts.search.holdout import compute_selection_keys, select_search_images
 from timm_hdarts.search.settings import SearchSettings
 from timm_hdarts.search.supernet import get_slice_indices
 from timm_hdarts.workflows.ranking import Candidate
@@ -25,7 +28,6 @@ from timm_hdarts.workflows.ranking import Candidate
 Candidates = Sequence[GenotypeSource] | Mapping[str, GenotypeSource]
 
 _MAX_NAME_LENGTH = 120
-_MIN_UNSEEN_FRACTION = 0.25  # of the requested holdout
 
 
 def compute_genotype_digest(genotype: Genotype) -> str:
@@ -38,16 +40,10 @@ def load_candidates(sources: Candidates) -> list[Candidate]:
     if isinstance(sources, str | os.PathLike | Genotype):
         raise InputError(f"candidates must be a list of genotypes, not one {type(sources).__name__}")
     if isinstance(sources, Mapping):
-        return [Candidate(name, load_genotype(source)) for name, source in sources.items()]
-    return [
-        Candidate(
-            str(source)
-            if isinstance(source, str | os.PathLike) and len(str(source)) <= _MAX_NAME_LENGTH
-            else f"genotype-{number}",
-            load_genotype(source),
-        )
-        for number, source in enumerate(sources, start=1)
-    ]
+        named_sources = list(sources.items())
+    else:
+        named_sources = [(_name_source(source, number), source) for number, source in enumerate(sources, start=1)]
+    return [Candidate(name, load_genotype(source), directory=_find_directory(source)) for name, source in named_sources]
 
 
 def sample_candidates(count: int, seed: int, template: Genotype | None) -> list[Candidate]:
@@ -74,33 +70,14 @@ def sample_candidates(count: int, seed: int, template: Genotype | None) -> list[
     return candidates
 
 
-def split_selection_images(
-    images: Subset, candidates: Sequence[Candidate], holdout: float, workers: int | None
-) -> tuple[Subset, Subset, str | None]:
-    """Returns the images to train on and those to score on, and a warning if a search has seen the latter."""
-    keys, warning = compute_selection_keys(images, workers), None
-    seen_masks = {x.name: np.isin(keys, keys[_find_searched_images(images, x.genotype, workers)]) for x in candidates}
-    is_eligible, count = ~np.any(list(seen_masks.values()), axis=0), max(1, round(holdout * len(images)))
-    if is_eligible.sum() < _MIN_UNSEEN_FRACTION * count:
-        names = [name for name, mask in seen_masks.items() if mask.any()]
-        is_eligible[:] = True
-        warning = (
-            f"the searches of {', '.join(names)} left too few training images unseen, so the scores may favor them. "
-            "A search with --holdout 0.1 avoids that"
-        )
-    is_scored = is_eligible & (keys <= np.sort(keys[is_eligible])[:count][-1])
-    if is_scored.all():
-        raise InputError(f"holdout={holdout} leaves none of the {len(images):,} training images to train on")
-    return images.select(~is_scored), replace(images.select(is_scored), name=HOLDOUT_NAME), warning
+def _name_source(source: GenotypeSource, number: int) -> str:
+    has_name = isinstance(source, str | os.PathLike) and len(str(source)) <= _MAX_NAME_LENGTH
+    return str(source) if has_name else f"genotype-{number}"
 
 
-def _find_searched_images(images: Subset, genotype: Genotype, workers: int | None) -> np.ndarray:
-    """Returns the mask of the images that the genotype's search saw, which is empty if it ran on other data."""
-    stored, data = get_search_settings(genotype.provenance), genotype.provenance.get("data")
-    if stored and isinstance(data, Mapping) and data.get("classes") == len(images.classes):
-        with suppress(InputError, TypeError):  # the provenance was edited, or a search could not have used these images
-            settings = SearchSettings(holdout=stored.get("holdout"), limit=stored.get("limit"))
-            searched = select_search_images(images, settings.holdout, settings.limit, workers)
-            if len(searched) == data.get("images") or settings.holdout:  # a holdout is stable when images are added
-                return np.isin(images.indices, searched.indices)
-    return np.zeros(len(images), bool)
+def _find_directory(source: GenotypeSource) -> Path | None:
+    """Returns the directory that `load_genotype` reads `source` from, if any."""
+    if not isinstance(source, str | os.PathLike) or source in load_builtin_genotypes() or is_genotype_text(source):
+        return None
+    path = split_selector(Path(source))[0]
+    return path if path.is_dir() else path.parent

@@ -10,7 +10,7 @@ from typing import Any
 from timm_hdarts.genotype.schema import Genotype
 from timm_hdarts.models.complexity import ModelComplexity
 from timm_hdarts.reporting.report import Table, write_report
-from timm_hdarts.utils.files import write_atomically
+from timm_hdarts.utils.outputs import RUN_FILE, write_output_file
 from timm_hdarts.workflows.tables import Row, format_csv, format_mean
 
 NOISE_STANDARD_ERRORS = 2
@@ -27,6 +27,7 @@ class Candidate:
     accuracies: list[float] = field(default_factory=list)  # top-1 in percent, one for each seed
     image_count: int = 0
     complexity: ModelComplexity = field(default_factory=lambda: ModelComplexity(0, 0))
+    directory: Path | None = None  # that the genotype was loaded from
 
     @property
     def mean(self) -> float:
@@ -99,8 +100,8 @@ def save_ranking(directory: Path, ranked: Sequence[Candidate], settings: dict[st
     """Writes results.csv, report.html and the winner's genotype.json."""
     rows, winner = create_rows(ranked), ranked[0].genotype
     tables = [create_ranking_table(rows)]
-    write_atomically(directory / "results.csv", format_csv(rows))
+    write_output_file(directory / "results.csv", format_csv(rows), RUN_FILE)
     write_report(directory, settings, [], format_verdict(rows), [], winner, warning=warning, tables=tables)
     selection = {key: value for key, value in rows[0].items() if key != "name"}  # a name can be a private path
     provenance = {**winner.provenance, "selection": selection | {"candidates": len(rows)}}
-    write_atomically(directory / "genotype.json", replace(winner, provenance=provenance).to_json())
+    write_output_file(directory / "genotype.json", replace(winner, provenance=provenance).to_json(), RUN_FILE)

@@ -3,8 +3,6 @@
 import math
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -20,23 +18,22 @@ from timm_hdarts.training.config import RunOptions, Settings, require_holdout
 from timm_hdarts.training.distributed import DistributedContext, init_distributed
 from timm_hdarts.training.recipes import Recipe
 from timm_hdarts.training.run_directory import RunDirectory
-from timm_hdarts.training.schema import EpochMetrics
+from timm_hdarts.training.schema import EpochMetrics, get_data_version
 from timm_hdarts.training.task import Outcome
 from timm_hdarts.training.trainer import Trainer
 from timm_hdarts.utils.logging import logger
-from timm_hdarts.workflows.candidates import (
-    Candidates,
-    compute_genotype_digest,
-    load_candidates,
-    sample_candidates,
-    split_selection_images,
-)
+from timm_hdarts.workflows.candidates import Candidates, compute_genotype_digest, load_candidates, sample_candidates
 from timm_hdarts.workflows.ranking import Candidate, create_rows, rank_candidates, save_ranking
+from timm_hdarts.workflows.selection_directory import (
+    TRIALS_NAME,
+    check_selection_directory,
+    lock_selection_directory,
+    require_same_trial_settings,
+)
+from timm_hdarts.workflows.selection_images import split_selection_images
 
 DEFAULTS: dict[str, Any] = {"depth": 8, "channels": 16, "epochs": 4, "limit": 12_800}
 MAX_CANDIDATES = 10_000
-TRIALS_NAME = "trials"
-_OUTPUT_NAMES = ("settings.json", "genotype.json", "results.csv", "report.html")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,13 +95,14 @@ def select(
     if not loaded:
         raise InputError("there is nothing to select from; name at least one genotype, or give --random N")
     with init_distributed(options.device) as context:
-        dataset = options.open_dataset(data)
-        training, validation, warning = split_selection_images(
-            dataset.load_training()[0], loaded, settings.holdout, options.workers
-        )
-        if warning:
-            logger.warning(f"{warning}.")
-        splits, train_settings = _FixedSplits(dataset, training, validation), settings.get_train_settings()
+        check_selection_directory(Path(out), context)
+        dataset = options.open_dataset(data, find_data_version(Path(out), context))
+        images = split_selection_images(dataset, loaded, settings.holdout, context)
+        for message in images.warnings:
+            logger.warning(f"{message}.")
+        warning = "; ".join(images.warnings) or None
+        splits = _FixedSplits(dataset, images.training, images.scored)
+        train_settings = settings.get_train_settings()
         runner = _TrialRunner(Path(out, TRIALS_NAME), splits, options, context, start_time)
         with lock_selection_directory(Path(out), context):
             if stopped := runner.run_rounds(loaded, train_settings, settings.repeats, settings.rounds):
@@ -124,23 +122,20 @@ def plan_rounds(candidate_count: int, final_epochs: int, max_rounds: int | None)
     ]
 
 
-@contextmanager
-def lock_selection_directory(path: Path, context: DistributedContext) -> Iterator[None]:
-    """Excludes other processes, and refuses a directory with files that a selection would overwrite."""
-    directory = RunDirectory(path)
+def find_data_version(path: Path, context: DistributedContext) -> int:
+    """Returns the data version of a selection's stored runs, which its later runs must share.
 
-    def acquire_directory() -> None:
-        directory.acquire_lock()
-        outputs = [name for name in _OUTPUT_NAMES if (path / name).exists()]
-        if "settings.json" in outputs or (outputs and not (path / TRIALS_NAME).is_dir()):
-            raise InputError(f"{path} holds {', '.join(outputs)} but no selection to resume; choose another --out")
-        (path / TRIALS_NAME).mkdir(exist_ok=True)
+    Args:
+        path: The output directory of `select`, or of a search with several seeds.
+        context: The processes of the run.
+    """
 
-    try:
-        context.run_on_primary(acquire_directory)
-        yield
-    finally:
-        directory.release_lock()
+    def read_data_version() -> bytes:
+        checkpoints = [*path.glob(f"{TRIALS_NAME}/*/checkpoint.pt"), *path.glob("seed-*/checkpoint.pt")]
+        settings = RunDirectory(checkpoints[0].parent).read_settings() if checkpoints else None
+        return str(get_data_version(settings)).encode()
+
+    return int(context.run_on_primary(read_data_version))
 
 
 class _FixedSplits(DatasetSplits):
@@ -193,6 +188,7 @@ class _TrialRunner:
         resumed = directory.load_resumed_settings("train", self.context)
         settings = replace(settings, genotype=candidate.genotype)
         task = _TrialTask(f"hdarts_{stem}", self.splits, settings, self.options, self.context, resumed)
+        require_same_trial_settings(directory.path, task.settings, self.context)
         outcome = Trainer(task, directory, self.options, self.context, self.start_time).run()
         if outcome.result is not None:
             candidate.accuracies.append(outcome.metrics[-1]["val_top1"])

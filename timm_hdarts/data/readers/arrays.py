@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from timm_hdarts.data.columns import encode_labels
-from timm_hdarts.data.readers.base import Reader
+from timm_hdarts.data.readers.base import PixelReader
 from timm_hdarts.data.split_names import UNSPLIT_NAME
 from timm_hdarts.errors import InputError
 from timm_hdarts.utils.memory import get_available_memory
@@ -18,10 +17,17 @@ from timm_hdarts.utils.memory import get_available_memory
 _IMAGE_WORDS, _LABEL_WORDS = "images?|imgs?|x|data", "labels?|targets?|y"
 
 
-class ArrayReader(Reader):
-    """`images` is uint8, with the channels first, last or absent. `name` is its origin, for error messages."""
+class ArrayReader(PixelReader):
+    """Images in an array.
 
-    def __init__(self, name: str, images: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
+    Args:
+        name: The origin of `images`, for error messages.
+        images: A uint8 array, with the channels first, last or absent.
+        labels: One label value for each image.
+        class_names: The names of integer labels, if they have any.
+    """
+
+    def __init__(self, name: str, images: np.ndarray, labels: np.ndarray, class_names: list[str] | None) -> None:
         if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
             images = images.transpose(0, 2, 3, 1)
         shape = images.shape
@@ -29,15 +35,14 @@ class ArrayReader(Reader):
             raise InputError(f"{name} must be uint8 with shape (N, H, W) or (N, H, W, 3), not {images.dtype} {shape}")
         if len(labels) != len(images):
             raise InputError(f"{name} has {len(images):,} images, but there are {len(labels):,} labels")
-        self.name, self.images, self.labels, self.classes = name, np.ascontiguousarray(images), labels, classes
+        self.name = name
+        self.images = np.ascontiguousarray(images)
         self.version = hashlib.sha256(self.images.data).digest() + repr(shape).encode()
+        self.assign_labels(labels, class_names, f"the labels of {name}")
 
-    def open_image(self, index: int) -> tuple[Image.Image, bytes]:
+    def read_image(self, index: int) -> Image.Image:
         pixels = self.images[index]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), pixels.tobytes()
-
-    def get_image_name(self, index: int) -> str:
-        return f"image {index} of {self.name}"
+        return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def list_array_splits(path: Path) -> dict[str, tuple[str, str | None]]:
@@ -63,7 +68,7 @@ def read_array_split(path: Path, image_name: str, label_name: str) -> ArrayReade
             values = values.astype(str) if values.dtype.kind == "S" else values
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"cannot read {image_name} and {label_name} in {path}: {error}") from None
-    return ArrayReader(f"{image_name} in {path}", images, *encode_labels(values, None, f"{label_name} in {path}"))
+    return ArrayReader(f"{image_name} in {path}", images, values, None)
 
 
 def _find_arrays(names: list[str], words: str) -> dict[str, str]:

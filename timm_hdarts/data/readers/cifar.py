@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from timm_hdarts.data.columns import encode_labels, find_named_column
+from timm_hdarts.data.columns import find_named_column
 from timm_hdarts.data.readers.arrays import ArrayReader
 from timm_hdarts.data.readers.image_folder import list_directory
 from timm_hdarts.errors import InputError
@@ -71,7 +71,7 @@ class CifarDirectory(NamedTuple):
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         pixels, values = map(np.concatenate, zip(*batches, strict=True))
         name = f"the {split} split of {self.path}"
-        return ArrayReader(name, pixels.reshape(-1, *_IMAGE_SHAPE), *encode_labels(values, classes, name))
+        return ArrayReader(name, pixels.reshape(-1, *_IMAGE_SHAPE), values, classes)
 
 
 def find_cifar_directories(root: Path) -> list[CifarDirectory]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,62 +11,85 @@ import numpy as np
 from PIL import Image
 from timm.data import create_dataset
 
-from timm_hdarts._compat import get_dataset_fingerprint
-from timm_hdarts.data.columns import ColumnNames, choose_label_column, encode_labels, find_named_column
-from timm_hdarts.data.readers.base import Reader, disambiguate_class_names
+from timm_hdarts.data.columns import ColumnNames, choose_label_column, find_named_column
+from timm_hdarts.data.labels import encode_labels
+from timm_hdarts.data.readers.base import PixelReader
+from timm_hdarts.data.readers.image_folder import ImageFileReader, list_all_images
+from timm_hdarts.data.readers.stored_images import compute_column_version, read_stored_image
+from timm_hdarts.data.readers.torch_dataset import convert_to_image, find_class_names, find_source_path, index_items
 from timm_hdarts.data.subset import format_names
 from timm_hdarts.errors import InputError
 
-_VERSION_PROBE_COUNT = 16
 
+class TimmDatasetReader(PixelReader):
+    """A torchvision dataset, which holds its images in the array `data` or reads them from files below `root`."""
 
-class NamedDatasetReader(Reader):
-    """`origin` identifies the split in the image cache, together with a sample of its images."""
-
-    def __init__(self, name: str, origin: str, labels: np.ndarray, classes: list[str]) -> None:
-        self.name, self.labels, self.classes = name, labels, disambiguate_class_names(classes)
-        indices = range(0, len(labels), len(labels) // _VERSION_PROBE_COUNT + 1)
-        probes = [self.load_sample(index).content for index in indices]
-        self.version = hashlib.sha256(b"".join([os.fsencode(origin), *probes])).digest()
-
-    def get_image_name(self, index: int) -> str:
-        return f"image {index} of {self.name}"
-
-
-class TimmDatasetReader(NamedDatasetReader):
     def __init__(self, name: str, root: Path, split: str) -> None:
+        self.name = name
         with _translate_loading_errors(f"the {split} split of {name} in {root}"):
             self.dataset: Any = create_dataset(name, root=str(root), split=split, download=True)
             values = getattr(self.dataset, "targets", None)
             if values is None or np.ndim(values) != 1:
                 values = [self.dataset[index][1] for index in range(len(self.dataset))]
-        labels = encode_labels(np.asarray(values), getattr(self.dataset, "classes", None), f"the labels of {name}")
-        super().__init__(name, f"{name} {root.resolve()} {split}", *labels)
+            self.version = f"{name} {split} ".encode() + self._hash_storage()
+        self.assign_labels(np.asarray(values), find_class_names(self.dataset), f"the labels of {name}")
 
-    def open_image(self, index: int) -> tuple[Image.Image, bytes]:
-        image = self.dataset[index][0]
-        return image, image.tobytes()
+    def read_image(self, index: int) -> Image.Image:
+        return self.dataset[index][0]
+
+    def read_source_file(self, index: int, content: bytes) -> bytes | None:
+        path = find_source_path(self.dataset, index)
+        return path.read_bytes() if path else None
+
+    def _hash_storage(self) -> bytes:
+        if hasattr(self.dataset, "data"):
+            return hashlib.sha256(np.ascontiguousarray(self.dataset.data).data).digest()
+        root = Path(self.dataset.root)
+        return ImageFileReader(root, list_all_images(root)).version
 
 
-class HuggingFaceReader(NamedDatasetReader):
-    """A `datasets.Dataset`. `columns` is the result of `find_hugging_face_columns`."""
+class HuggingFaceReader(PixelReader):
+    """A `datasets.Dataset`, with its transform, if any. `columns` is the result of `find_hugging_face_columns`."""
 
     def __init__(self, name: str, dataset: Any, columns: ColumnNames) -> None:
         import datasets
 
-        self.image_column = columns.image
-        with _translate_loading_errors(name):
-            images = dataset.with_format(None).select_columns([columns.image])
-            self.dataset = images.cast_column(columns.image, datasets.Image(decode=False))
-        super().__init__(
-            name, f"{columns.image} {get_dataset_fingerprint(dataset)}", *read_labels(name, dataset, columns.label)
-        )
+        self.name = name
+        self.columns = columns
+        self.mode = getattr(dataset.features.get(columns.image), "mode", None)
+        self.has_transform = dataset.format["type"] == "custom"
+        self.stored_labels = _read_column(dataset, columns.label)
+        values = self.stored_labels
+        if self.has_transform:
+            self.dataset = dataset
+            self.version, values = index_items(self, len(dataset), self._read_transformed_item)
+        else:
+            with _translate_loading_errors(name):
+                images = dataset.with_format(None).select_columns([columns.image])
+                self.dataset = images.cast_column(columns.image, datasets.Image(self.mode, decode=False))
+                self.version = compute_column_version(self.dataset, str(columns.image))
+        # The names belong to the stored labels, which a transform may have renumbered.
+        class_names = getattr(dataset.features[columns.label], "names", None) if values == self.stored_labels else None
+        self.assign_labels(values, class_names, f"the column {columns.label!r} of {name}")
 
-    def open_image(self, index: int) -> tuple[Image.Image, bytes]:
-        stored = self.dataset[index][self.image_column]
-        content = stored["bytes"] or Path(stored["path"]).read_bytes()
-        image = Image.open(io.BytesIO(content))
-        return image, image.tobytes()
+    def read_image(self, index: int) -> Image.Image:
+        if self.has_transform:
+            return self._read_transformed_item(index)[0]
+        image = Image.open(io.BytesIO(read_stored_image(self.dataset[index][self.columns.image])))
+        return image if self.mode in (None, image.mode) else image.convert(self.mode)
+
+    def read_source_file(self, index: int, content: bytes) -> bytes | None:
+        return None if self.has_transform else read_stored_image(self.dataset[index][self.columns.image])
+
+    def _read_transformed_item(self, index: int) -> tuple[Image.Image, Any]:
+        item = self.dataset[index]
+        new_images = [key for key in item if key not in self.dataset.features and _is_image(item[key])]
+        if new_images or self.columns.image not in item:
+            raise ValueError(
+                f"the dataset's transform must return its image under {self.columns.image!r} only, but returns "
+                f"{format_names(list(item))}"
+            )
+        return convert_to_image(item[self.columns.image]), item.get(self.columns.label, self.stored_labels[index])
 
 
 def load_hugging_face_splits(name: str, root: Path) -> Mapping[str, Any]:
@@ -115,6 +137,10 @@ def read_labels(name: str, dataset: Any, column: str | None) -> tuple[np.ndarray
         return np.full(len(dataset), -1, np.int32), []
     class_names = getattr(dataset.features[column], "names", None)
     return encode_labels(_read_column(dataset, column), class_names, f"the column {column!r} of {name}")
+
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= 2
 
 
 def _read_column(dataset: Any, column: str | None) -> list[Any]:
