@@ -53,12 +53,13 @@ class Teacher:
     """A pretrained model, with its own input size and normalization.
 
     Args:
-        source: A model directory, a run directory, `hf-hub:USER/REPO` or a timm name with pretrained weights.
+        source: A model directory, a run directory, `hf-hub:USER/REPO`, `timm/NAME` or a name with pretrained weights.
         device: The device to run it on.
     """
 
     def __init__(self, source: str | os.PathLike[str], device: torch.device) -> None:
-        self.source, self.device = resolve_teacher_name(source), device
+        self.source = str(source)
+        self.device = device
         self.model = load_model(self.source).eval()
         self.timm_config = resolve_model_data_config(self.model)
         digest = hashlib.sha256(repr((self.timm_config, get_class_names(self.model))).encode())
@@ -151,12 +152,6 @@ class Teacher:
                 pooled = [functional.adaptive_avg_pool2d(x, min(max_size, *x.shape[2:])).cpu() for x in maps]
                 advance()
                 yield head_output.cpu(), pooled
-
-
-def resolve_teacher_name(source: str | os.PathLike[str]) -> str:
-    """Takes `timm/NAME` for that repository on the Hub, unless it is a local path."""
-    name = str(source)
-    return f"hf-hub:{name}" if name.startswith("timm/") and not Path(name).exists() else name
 
 
 def fit_pca(maps: Tensor) -> tuple[Tensor, Tensor]:
