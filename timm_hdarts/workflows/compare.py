@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from timm.models import get_model_args
+
 from timm_hdarts.errors import InputError
 from timm_hdarts.genotype.loading import load_builtin_genotypes
 from timm_hdarts.genotype.schema import FORMAT, Genotype
@@ -15,7 +17,6 @@ from timm_hdarts.models.complexity import (
     ModelComplexity,
     compute_complexity,
     compute_genotype_complexity,
-    compute_network_complexity,
 )
 from timm_hdarts.models.io import load_model
 from timm_hdarts.reporting.report import Table
@@ -96,13 +97,18 @@ def _load_run(path: Path) -> Run:
         for row in metrics:
             float(row["seconds"]), float(row.get("val_top1", 0)), float(row.get("derived_top1", 0))
         genotype = settings.get("genotype") and Genotype.from_dict({"format": FORMAT, "cells": settings["genotype"]})
-        complexity = _compute_run_complexity(path, settings, genotype, has_alphas=bool(metrics))
         data = settings["data"]
         shown = {key: value for key, value in settings.items() if key not in ("format", "seed", "data")}
         shown |= {"genotype": genotype and _name_genotype(genotype)}
         shown |= {"data": {key: data.get(key) for key in ("training", "validation")}}
         if loss := settings.get("architecture_loss"):
             shown["architecture_loss"] = _identify_loss(loss, path)
+        complexity = _compute_search_complexity(path) if settings["command"] == "search" and metrics else None
+        if settings["command"] == "train" and (network := _create_trained_network(path, settings, genotype)):
+            size = settings["img_size"]
+            complexity = compute_complexity(network, (network.pretrained_cfg["input_size"][0], size, size))
+            # A model directory can carry arguments that settings.json lacks, such as `act_layer`.
+            shown = {key: x for key, x in get_model_args(network).items() if key != "num_classes"} | shown
         return Run(path, _flatten_settings(shown), metrics, complexity)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"cannot read the run in {path}: {type(error).__name__}: {error}") from None
@@ -117,24 +123,21 @@ def _identify_loss(loss: dict[str, Any], path: Path) -> dict[str, Any]:
     return loss | {"run": str(directory.parent if is_series else directory)}
 
 
-def _compute_run_complexity(
-    path: Path, settings: dict[str, Any], genotype: Genotype | None, has_alphas: bool
-) -> ModelComplexity | None:
+def _compute_search_complexity(path: Path) -> ModelComplexity:
     """A search counts as its budget's network, or else as its CIFAR network."""
-    if settings["command"] == "search" and has_alphas:
-        derived = derive_from_file(path)
-        budget = get_search_budget(derived.provenance)
-        return budget.compute_complexity(derived) if budget else compute_genotype_complexity(derived, "cifar")
-    if settings["command"] != "train":
+    derived = derive_from_file(path)
+    budget = get_search_budget(derived.provenance)
+    return budget.compute_complexity(derived) if budget else compute_genotype_complexity(derived, "cifar")
+
+
+def _create_trained_network(path: Path, settings: dict[str, Any], genotype: Genotype | None) -> Any:
+    """Returns the run's network without weights, or None for an unfinished run of another package's model."""
+    if (path / "model").exists():
+        return load_model(path, pretrained=False)
+    if not genotype:
         return None
-    size, class_count = settings["img_size"], len(settings["data"]["classes"])
-    if genotype:
-        stem = "cifar" if settings["model"].endswith("_cifar") else "imagenet"
-        return compute_network_complexity(genotype, stem, settings["depth"], settings["channels"], size, class_count)
-    if not (path / "model").exists():
-        return None
-    model = load_model(path)
-    return compute_complexity(model, (model.pretrained_cfg["input_size"][0], size, size))
+    arguments = {"genotype": genotype, "depth": settings["depth"], "channels": settings["channels"]}
+    return load_model(settings["model"], pretrained=False, num_classes=len(settings["data"]["classes"]), **arguments)
 
 
 def _name_genotype(genotype: Genotype) -> str:
