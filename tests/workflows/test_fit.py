@@ -1,11 +1,13 @@
 import json
 import math
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.helpers import assert_same_run, read_metrics
+from tests.training.test_distillation import write_teacher
 from timm_hdarts import api
 from timm_hdarts.errors import InputError
 from timm_hdarts.interop import onnx
@@ -33,6 +35,11 @@ def test_fit_resumes_keeps_the_budget_and_exports_later(images, tmp_path, monkey
     report = (tmp_path / "report.html").read_text()
     assert f"<td>{param_count:,}</td><td>6,000</td>" in report and "<h1>hdarts fit</h1>" in report
     assert fit(images, tmp_path, settings).metrics == outcome.metrics and (tmp_path / "model.onnx").exists()
+
+    for name in ("train", "model", "search"):  # a new model must not appear beside the old outputs
+        shutil.rmtree(tmp_path / name)
+        with pytest.raises(InputError, match=r"model\.onnx, report\.html but not the finished training run"):
+            fit(images, tmp_path, settings)
 
 
 def test_resumed_run_ends_at_the_deadline_of_a_simulated_clock(images, tmp_path, monkeypatch):
@@ -75,7 +82,33 @@ def test_run_resumes_exactly_from_a_checkpoint_of_an_earlier_epoch(images, tmp_p
     assert_same_run(tmp_path / "parts/train", tmp_path / "whole/train")
 
 
-def test_directory_with_other_outputs_is_refused(images, tmp_path):
-    (tmp_path / "model").mkdir()
-    with pytest.raises(InputError, match=r"holds model but no plan\.json"):
-        fit(images, tmp_path)
+@pytest.fixture
+def forbid_work(monkeypatch):
+    def fail(*_):
+        pytest.fail("the work began")
+
+    return lambda: monkeypatch.setattr(fit_module, "Trainer", fail)
+
+
+def test_changed_inputs_are_refused_before_the_search_resumes(images, tmp_path, forbid_work):
+    data = shutil.copytree(images, tmp_path / "data")
+    settings = FitSettings(max_params=6000, epochs=2, teacher=write_teacher(tmp_path / "teacher", ["cat", "dog"]))
+    fit(data, tmp_path / "run", settings, api.RunOptions(stop_after=0))
+    plan = (tmp_path / "run/plan.json").read_text()
+    forbid_work()
+    (data / "test/red/000.png").unlink()
+    with pytest.raises(InputError, match=r"data\.validation\.images: stored=13, requested=12"):
+        fit(data, tmp_path / "run", settings)
+    shutil.rmtree(settings.teacher)
+    write_teacher(settings.teacher, ["cat", "dog"], seed=1)
+    with pytest.raises(InputError, match=r"teacher\.digest"):
+        fit(images, tmp_path / "run", settings)
+    assert (tmp_path / "run/plan.json").read_text() == plan  # a refused call uses none of the time budget
+
+
+def test_unreadable_validation_image_is_found_before_the_search(images, tmp_path, forbid_work):
+    data = shutil.copytree(images, tmp_path / "data")
+    (data / "test/red/000.png").write_text("not an image")
+    forbid_work()
+    with pytest.raises(InputError, match=r"000\.png"):
+        fit(data, tmp_path / "run", FitSettings(max_params=6000, epochs=2))

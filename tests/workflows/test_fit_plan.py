@@ -69,7 +69,7 @@ def test_impossible_time_budget_suggests_a_possible_one(images, monkeypatch):
     assert plan_run(images, monkeypatch, seconds=180, step_seconds=2).expected_epochs > 50
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 2}'])
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": "text"}', '{"format": 2}'])
 def test_unreadable_plan_is_refused(content, tmp_path):
     (tmp_path / "plan.json").write_text(content)
     with pytest.raises(InputError, match="newer" if "2" in content else "damaged"):
