@@ -18,7 +18,7 @@ from timm_hdarts.search.budget import Budget
 from timm_hdarts.search.derivation.argmax import compute_log_probabilities, select_top_edges
 from timm_hdarts.search.derivation.budget import CandidateScores
 from timm_hdarts.search.space import PAPER_SPACE, SearchSpace
-from timm_hdarts.utils.files import write_atomically
+from timm_hdarts.utils.outputs import RUN_FILE, write_output_file
 
 FORMAT = 1
 FILE_NAME = "alphas.json"
@@ -35,7 +35,7 @@ def save_alphas(directory: Path, alphas: Tensor, scores: CandidateScores, proven
         "provenance": provenance,
         **{key: dict(zip(CELL_NAMES, table.tolist(), strict=True)) for key, table in tables.items()},
     }
-    write_atomically(directory / FILE_NAME, json.dumps(content) + "\n")
+    write_output_file(directory / FILE_NAME, json.dumps(content) + "\n", RUN_FILE)
 
 
 def load_scores(run: str | os.PathLike[str]) -> tuple[CandidateScores, dict[str, Any]]:

@@ -31,6 +31,9 @@ def inspect(
     as_json: options.Json = False,
     draw: Annotated[Path | None, typer.Option(help="Draw the cells into this .svg or .png file.")] = None,
     darts: Annotated[bool, typer.Option("--darts", help="Print only the cells, as Genotype(...) text.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only count the mult-adds with fvcore, and exit with 1 above 600M.")
+    ] = False,
     img_size: Annotated[int | None, typer.Option(help="The input size of a model. By default its own.")] = None,
     device: Annotated[
         str | None, typer.Option(help="The device that runs a model. By default a GPU if there is one.")
@@ -43,11 +46,16 @@ def inspect(
     import_package()
     from timm_hdarts.errors import InputError
     from timm_hdarts.genotype.darts_text import format_darts_text
+    from timm_hdarts.utils.outputs import DRAWING, check_output_file
     from timm_hdarts.workflows import inspection
 
     if darts and as_json:
         raise InputError("--darts and --json are different output formats; give only one")
-    result = inspection.inspect(source, img_size, device, latency=not darts)
+    if darts and check:
+        raise InputError("--darts and --check are different outputs; give only one")
+    if draw:
+        check_output_file(draw, DRAWING)
+    result = inspection.inspect(source, img_size, device, latency=not (darts or check))
     if draw or darts:
         if result.genotype is None:
             raise InputError(f"{source} has no genotype, which --draw and --darts need")
@@ -58,11 +66,25 @@ def inspect(
         if darts:
             print(format_darts_text(result.genotype))
             return
-    if isinstance(result, inspection.ModelInspection):
+    if check:
+        _check_budget(inspection.count_with_fvcore(source, img_size), as_json)
+    elif isinstance(result, inspection.ModelInspection):
         _print_model_inspection(result, as_json)
     else:
         _print_genotype_inspection(result, as_json)
         raise typer.Exit(0 if result.within_budget else 1)
+
+
+def _check_budget(mult_adds: int, as_json: bool) -> None:
+    from timm_hdarts.models.complexity import MOBILE_BUDGET
+
+    within_budget = mult_adds <= MOBILE_BUDGET
+    if as_json:
+        print(json.dumps({"mult_adds": mult_adds, "budget": MOBILE_BUDGET, "within_budget": within_budget}))
+    else:
+        relation = "within" if within_budget else "over"
+        print(f"fvcore counts {mult_adds:,} mult-adds, {relation} the {MOBILE_BUDGET // 10**6}M budget")
+    raise typer.Exit(0 if within_budget else 1)
 
 
 def _print_genotype_inspection(result: "Inspection", as_json: bool) -> None:

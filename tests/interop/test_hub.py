@@ -118,4 +118,5 @@ for name in ("hdarts_cifar", "remote_cifar"):
     results[name] = model(images).tolist(), model.pretrained_cfg["label_names"], io.load_model_metadata(name).evaluation
 """)
     assert results["remote_cifar"] == results["hdarts_cifar"]
+    assert "license: apache-2.0" in hub.files["owner/cifar", "README.md"].decode()
     assert f"top-1 {results['hdarts_cifar'][2]['top1']:.2f}%" in hub.files["owner/cifar", "README.md"].decode()

@@ -1,23 +1,18 @@
 import random
-import warnings
 
 import pytest
 import timm
 import torch
 
 from tests.models.variable_genotypes import sample_variable_genotype
-from timm_hdarts import HdartsNet, InputError, load_genotype, use_backend
+from timm_hdarts import HdartsNet, InputError, load_genotype
 from timm_hdarts.genotype.schema import CellGenotype, Edge, Genotype
 from timm_hdarts.models.complexity import ModelComplexity, compute_complexity, compute_network_complexity
+from timm_hdarts.models.fvcore_count import count_mult_adds_with_fvcore
 
 
 def count_with_fvcore(model, input_size):
-    with warnings.catch_warnings(action="ignore"), torch.no_grad(), use_backend("portable"):
-        from fvcore.nn import FlopCountAnalysis
-
-        analysis = FlopCountAnalysis(model.eval(), torch.zeros(1, *input_size))
-        counts = analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).by_operator()
-    return ModelComplexity(sum(map(torch.numel, model.parameters())), counts["conv"] + counts["linear"])
+    return ModelComplexity(sum(map(torch.numel, model.parameters())), count_mult_adds_with_fvcore(model, input_size))
 
 
 def connect_unused_states(genotype):
@@ -35,6 +30,7 @@ def test_network_complexity_matches_fvcore(seed):
     genotype, img_size = connect_unused_states(sample_variable_genotype(rng, max_nodes=3)), rng.randint(5, 70)
     arguments = {"stem": ("cifar", "imagenet")[seed % 2], "depth": rng.randint(5, 7), "channels": 2 * rng.randint(1, 4)}
     arguments |= {"num_classes": 3 * seed, "in_chans": rng.randint(1, 4)}
+    arguments |= {"stem_channels": rng.randint(2, 9), "squeeze_excite": True} if seed > 1 else {}
     model, input_size = HdartsNet(genotype, **arguments), (arguments["in_chans"], img_size, img_size)
     expected = count_with_fvcore(model, input_size)
     assert compute_network_complexity(genotype, img_size=img_size, **arguments) == expected

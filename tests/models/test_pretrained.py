@@ -1,4 +1,4 @@
-"""The weights in the package."""
+"""The table of weights, and those in the package."""
 
 import json
 
@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from tests.helpers import FIXTURES, run_python, write_images
 from timm_hdarts import WeightsError, api, use_backend
-from timm_hdarts.models.io import load_model, load_model_metadata, save_model
+from timm_hdarts.models import registry
+from timm_hdarts.models.io import load_model, load_model_metadata, resolve_model_name, save_model
 from timm_hdarts.models.pretrained import WEIGHTS_DIRECTORY
 
 DIRECTORY = WEIGHTS_DIRECTORY / "hdarts_quick_cifar.cifar10"
@@ -72,3 +73,44 @@ def test_fine_tuning_starts_from_the_weights(tmp_path):
     assert torch.equal(after.stem[0][0].weight, before.stem[0][0].weight)
     assert (after.pretrained_cfg["label_names"], after.pretrained_cfg["input_size"][-1]) == (["x", "y"], 32)
     assert load_model_metadata(result).evaluation["recipe"] == "finetune"
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter_count"),
+    [
+        ("xnas_cifar", 3_793_438),
+        ("xnas_cifar_c44", 5_594_918),
+        ("xnas_cifar_c50", 7_174_760),
+        ("xnas_imagenet", 5_258_564),
+    ],
+)
+def test_xnas_models_have_sizes_of_their_checkpoints(name, parameter_count):
+    assert sum(x.numel() for x in timm.create_model(name, device="meta").parameters()) == parameter_count
+
+
+def test_stored_xnas_imagenet_keeps_its_overrides(tmp_path):
+    model = timm.create_model("xnas_imagenet", depth=5, channels=4, stem_channels=4, squeeze_excite="false")
+    save_model(model, tmp_path / "model")
+    torch.testing.assert_close(load_model(tmp_path / "model").state_dict(), model.state_dict())
+    assert not any(".se." in name for name in model.state_dict())
+
+
+def test_imagenet_weights_get_wordnet_names_and_descriptions(monkeypatch):
+    monkeypatch.setattr(registry, "fetch_checkpoint", lambda *_: None)
+    monkeypatch.setattr(
+        registry, "read_checkpoint", lambda *_, **__: (load_model("xnas_imagenet", False).state_dict(), {})
+    )
+    config = load_model("xnas_imagenet").pretrained_cfg
+    assert config["label_descriptions"][config["label_names"][1]].startswith("goldfish")
+
+
+def test_missing_weights_error_names_a_model_that_has_some():
+    with pytest.raises(WeightsError, match="xnas_imagenet"):
+        timm.create_model("hdarts_imagenet", pretrained=True)
+
+
+def test_timm_prefix_names_hub_repository_unless_it_is_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert resolve_model_name("timm/resnet18.a1_in1k") == "hf-hub:timm/resnet18.a1_in1k"
+    save_model(timm.create_model("test_resnet"), tmp_path / "timm/resnet18.a1_in1k")
+    assert resolve_model_name("timm/resnet18.a1_in1k") == "local-dir:timm/resnet18.a1_in1k"

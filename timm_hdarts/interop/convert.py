@@ -18,6 +18,7 @@ from timm_hdarts.models.checkpoints import read_checkpoint
 from timm_hdarts.models.darts_names import convert_state_dict, rename_layers
 from timm_hdarts.models.io import get_class_names, load_model, save_model
 from timm_hdarts.models.network import HdartsNet, resolve_stem_channels
+from timm_hdarts.utils.outputs import check_output_directory
 
 _PREPROCESSING_KEYS = ("input_size", "img_size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 
@@ -41,8 +42,7 @@ def convert(
             set. By default it is the `--model` that the checkpoint records.
     """
     checkpoint, out = Path(checkpoint), Path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists; choose another --out")
+    check_output_directory(out)
     tensors, arguments = read_checkpoint(checkpoint, ema)
     if any(re.search(r"\._ops\.\d+\._ops\.|\.fans\.", name) for name in tensors):
         raise WeightsError(f"{checkpoint} holds a search's supernet; only a trained network can be converted")

@@ -12,7 +12,7 @@ from timm_hdarts.errors import HdartsError, InputError
 from timm_hdarts.interop.model_card import render_model_card, update_readme
 from timm_hdarts.models.io import find_pretrained_weights, load_model, load_model_metadata, save_model
 from timm_hdarts.models.network import HdartsNet
-from timm_hdarts.reporting.cells import draw_genotype
+from timm_hdarts.reporting.cells import render_cells
 from timm_hdarts.utils.hub_errors import translate_hub_errors
 
 
@@ -42,7 +42,7 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, lice
         _validate_readme(api, readme)  # before the repository is created, so that a rejection leaves nothing
         directory = Path(temp_directory, "upload")
         save_model(network, directory, metadata=metadata)
-        draw_genotype(network.genotype, directory / "cells.png")
+        (directory / "cells.png").write_bytes(render_cells(network.genotype, "png"))
         (directory / "README.md").write_text(readme, encoding="utf-8")
         if not exists:  # a token may have write access to a repository without the right to create one
             api.create_repo(repo, private=not public)

@@ -14,7 +14,7 @@ from timm_hdarts.errors import WeightsError
 from timm_hdarts.utils.files import write_atomically
 from timm_hdarts.utils.logging import logger
 
-MAX_DOWNLOAD_BYTES = 500_000_000
+MAX_DOWNLOAD_BYTES = 100_000_000  # the largest entry has 53 MB
 TIMEOUT_SECONDS = 30  # without any data
 
 
@@ -26,8 +26,7 @@ def fetch_checkpoint(url: str, sha256: str, cache_directory: str | os.PathLike[s
         sha256: The file's SHA-256 digest, in hexadecimal.
         cache_directory: timm's `cache_dir`. By default it is the checkpoint directory of `torch.hub`.
     """
-    root = Path(cache_directory or Path(torch.hub.get_dir(), "checkpoints")).expanduser()
-    path = root / "timm_hdarts" / url.rpartition("/")[2]
+    path = get_cache_path(url, cache_directory)
     try:
         if not _has_digest(path, sha256):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,6 +42,12 @@ def fetch_checkpoint(url: str, sha256: str, cache_directory: str | os.PathLike[s
     return path
 
 
+def get_cache_path(url: str, cache_directory: str | os.PathLike[str] | None = None) -> Path:
+    """Returns the path at which `fetch_checkpoint` looks for the file of `url`."""
+    root = Path(cache_directory or Path(torch.hub.get_dir(), "checkpoints")).expanduser()
+    return root / "timm_hdarts" / url.rpartition("/")[2]
+
+
 def _has_digest(path: Path, sha256: str) -> bool:
     if not path.is_file():
         return False
@@ -55,9 +60,7 @@ def _download(url: str, sha256: str) -> bytes:
         raise OSError("offline mode is on (HF_HUB_OFFLINE)")
     logger.info(f"Downloading {url}")
     with urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-        content = bytearray()
-        while len(content) <= MAX_DOWNLOAD_BYTES and (chunk := response.read(1 << 20)):
-            content += chunk
+        content: bytes = response.read(MAX_DOWNLOAD_BYTES)
     if (digest := hashlib.sha256(content).hexdigest()) != sha256:
         raise OSError(f"the {len(content):,} bytes received have the SHA-256 {digest}, not {sha256}")
-    return bytes(content)
+    return content

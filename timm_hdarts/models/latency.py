@@ -2,10 +2,11 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor
 
 WARMUP_CALLS = 3
 MIN_TIMED_CALLS = 5
@@ -20,26 +21,30 @@ class Latency:
     call_count: int
     device: str
     thread_count: int
+    runtime: str
 
     def __str__(self) -> str:
         threads = f" with {self.thread_count} thread{'s' * (self.thread_count > 1)}" if self.device == "cpu" else ""
-        return f"{self.median_ms:.2f} ms for one image on {self.device}{threads} (median of {self.call_count} calls)"
+        conditions = f"in {self.runtime} on {self.device}{threads}"
+        return f"{self.median_ms:.2f} ms for one image {conditions} (median of {self.call_count} calls)"
 
 
-def measure_latency(model: nn.Module, input_size: tuple[int, ...], device: torch.device) -> Latency:
-    """Times `model` in float32, after warm-up calls that compile its kernels.
+def measure_latency(
+    forward: Callable[[Tensor], Tensor], input_size: tuple[int, ...], device: torch.device, runtime: str
+) -> Latency:
+    """Times `forward` on one float32 image, after warm-up calls.
 
     Args:
-        model: A classifier, which is moved to `device` and left in eval mode.
+        forward: A classifier in eval mode, or an export of one.
         input_size: The (channels, height, width) of the image.
-        device: The device to run on.
+        device: The device of its input.
+        runtime: The name of the runtime that executes it.
     """
-    model = model.eval().to(device)
     image = torch.randn(1, *input_size, generator=torch.Generator().manual_seed(0)).to(device)
 
     def time_call() -> float:
         start = time.perf_counter()
-        model(image).cpu()  # the copy waits for the device
+        forward(image).cpu()  # the copy waits for the device
         return time.perf_counter() - start
 
     durations: list[float] = []
@@ -49,4 +54,4 @@ def measure_latency(model: nn.Module, input_size: tuple[int, ...], device: torch
         deadline = time.perf_counter() + MIN_TIMED_SECONDS
         while len(durations) < MIN_TIMED_CALLS or time.perf_counter() < deadline:
             durations.append(time_call())
-    return Latency(1000 * statistics.median(durations), len(durations), str(device), torch.get_num_threads())
+    return Latency(1000 * statistics.median(durations), len(durations), str(device), torch.get_num_threads(), runtime)
