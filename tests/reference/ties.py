@@ -56,7 +56,8 @@ def separate_ties(run_forward: Callable[[], object], leaves: Sequence[Tensor]) -
         grads = torch.autograd.grad(deficit, leaves, materialize_grads=True)
         step_size = deficit.item() / sum(grad.square().sum().item() for grad in grads)
         with torch.no_grad():
-            torch._foreach_add_(list(leaves), grads, alpha=-step_size)
+            for leaf, grad in zip(leaves, grads, strict=True):
+                leaf.add_(grad, alpha=-step_size)
     raise AssertionError(f"ties remain after {MAX_ITERATIONS} iterations")
 
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
-from timm_hdarts._compat import count_dispatch_modes, is_forward_ad_active, is_functorch_transform_active
+from timm_hdarts._compat import UNUSABLE_APIS, count_dispatch_modes, is_forward_ad_active, is_functorch_transform_active
 from timm_hdarts.backends.compiler.tracer import LowerFunction
 from timm_hdarts.backends.runtime import plan_cache, targets
 from timm_hdarts.backends.runtime.settings import Backend, backend_override, get_backend
@@ -59,6 +59,8 @@ def try_fused(
         return None
     report_fallback = functools.partial(_report_fallback, strict=_strict.get())
     try:
+        if UNUSABLE_APIS:
+            raise UnsupportedError(f"PyTorch has changed its private API for {' and for '.join(UNUSABLE_APIS)}")
         if reason := fallback_reason or _find_input_fallback_reason(images):
             raise UnsupportedError(reason)
         target = targets.select_target(images)

@@ -71,7 +71,7 @@ class Guards:
             (self._submodule_dicts if submodules else self._empty_dicts).append(submodules)
         self._submodules = self._list_submodules()
         self._versioned_dicts: list[dict[str, Any]] = []
-        self._versions: list[int] | None = None
+        self._versions: list[object] | None = None
 
     def record_attribute(self, module: nn.Module, name: str) -> None:
         """Guards the current value of the attribute `name` of `module`."""
@@ -117,13 +117,16 @@ class Guards:
             dictionaries = self._constants.dictionaries + self._identities.dictionaries + self._submodule_dicts
             self._versioned_dicts = list({id(dictionary): dictionary for dictionary in dictionaries}.values())
         versions = list(map(get_dict_version, self._versioned_dicts))
-        if versions != self._versions and (
+        if versions == self._versions:
+            return True
+        is_unchanged = (
             self._constants.read_values() == self._constants.expected
             and all(map(is_, self._identities.read_values(), self._identities.expected))
             and self._list_submodules() == self._submodules
-        ):
+        )
+        if is_unchanged:
             self._versions = versions
-        return versions == self._versions
+        return is_unchanged
 
     def _check_tensors(self) -> bool:
         tensors = self.list_tensors()

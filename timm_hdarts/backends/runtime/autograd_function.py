@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from timm_hdarts._compat import foreach_add_, has_storage, is_forward_ad_active, is_functorch_transform_active
+from timm_hdarts._compat import foreach_add_, is_forward_ad_active, is_functorch_transform_active
 from timm_hdarts.backends.compiler.ir import Graph
 from timm_hdarts.backends.compiler.tracer import is_device_drop_path
 from timm_hdarts.backends.runtime.eager import evaluate_graph
@@ -91,11 +91,20 @@ class _FusedFunction(torch.autograd.Function):
 def _find_backward_fallback_reason(grad_outputs: Sequence[Tensor]) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass has create_graph=True"
-    if is_functorch_transform_active() or not all(map(has_storage, grad_outputs)):
+    if is_functorch_transform_active() or not all(map(_has_storage, grad_outputs)):
         return "the backward pass is vectorized or transformed"
     if is_forward_ad_active():
         return "the backward pass runs under forward-mode differentiation"
     return None
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    """The batched tensors of a vectorized backward pass have none."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _compute_eager_grads(
