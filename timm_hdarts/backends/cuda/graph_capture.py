@@ -2,13 +2,30 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from timm_hdarts.utils.garbage_collection import pause_garbage_collection
+
 TensorFunction = Callable[..., Sequence[Tensor]]
+
+# Destroying a graph invalidates a capture in progress, so a graph that loses its owner during one waits here.
+_retired_graphs: list[torch.cuda.CUDAGraph] = []
+
+
+def destroy_retired_graphs() -> None:
+    """Destroys the graphs that no longer have an owner, unless the current stream is capturing."""
+    if _retired_graphs and not torch.cuda.is_current_stream_capturing():
+        _retired_graphs.clear()
+
+
+def _retire_graph(graph: torch.cuda.CUDAGraph) -> None:
+    _retired_graphs.append(graph)
+    destroy_retired_graphs()
 
 
 class CapturedGraph:
@@ -25,9 +42,12 @@ class CapturedGraph:
         self, function: TensorFunction, inputs: Sequence[Tensor], stream: torch.cuda.Stream, memory_pool: Any = None
     ) -> None:
         self._static_inputs, self._graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
+        weakref.finalize(self, _retire_graph, self._graph).atexit = False
         # The mode is thread-local because a data loader's thread may pin memory during the capture.
-        with torch.cuda.graph(self._graph, memory_pool, stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(self._graph, memory_pool, stream, capture_error_mode="thread_local")
+        with pause_garbage_collection(), capture:  # a collection could destroy a graph that other code has captured
             self._static_outputs = function(*self._static_inputs)
+        destroy_retired_graphs()
 
     def replay(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Runs the graph on `inputs`, and returns copies of its outputs, which the next replay does not overwrite."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from timm_hdarts.backends import cuda
-from timm_hdarts.backends.cuda.graph_capture import CapturedGraph
+from timm_hdarts.backends.cuda.graph_capture import CapturedGraph, destroy_retired_graphs
 from timm_hdarts.backends.runtime.settings import get_backend
 
 StepFunction = Callable[..., Tensor]
@@ -31,6 +31,7 @@ def release_cuda_graphs() -> None:
     """Frees the graphs of all steps. NCCL cannot destroy a communicator while a graph holds one of its collectives."""
     for runner in _runners:
         runner.release_graphs()
+    destroy_retired_graphs()
 
 
 class CudaGraphRunner:
