@@ -21,8 +21,14 @@ def test_fused_network_matches_reference(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.usefixtures("nan_filled_memory")
+def test_fused_network_with_squeeze_excite_matches_reference(seed):
+    compare_network(seed, threads=1 + seed, squeeze_excite=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_portable_network_matches_reference(seed, kernel_calls):
-    compare_network(seed, backend="portable")
+    compare_network(seed, backend="portable", squeeze_excite=seed == 2)
     assert not kernel_calls
 
 
@@ -40,9 +46,10 @@ def test_other_processors_and_read_only_package_directory(environment, tmp_path)
     shutil.copytree(ROOT / "timm_hdarts", tmp_path / "timm_hdarts", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "timm_hdarts/backends/cpu/__pycache__").touch()  # unlike permissions, this also blocks root
     script = "from tests.reference.comparison import *; compare_supernet(0, threads=2)\n"
-    script += "for seed in (0, 1): compare_network(seed, threads=seed + 3)\n"
+    script += "for seed in (0, 1): compare_network(seed, threads=seed + 3, squeeze_excite=seed == 1)\n"
     script += "from tests.backends.test_operators import test_inference_matches_pytorch as check_inference\n"
-    script += "for seed in range(8): check_inference(f'wide_{seed}', 1 + seed % 2)"
+    script += "for seed in range(8): check_inference(f'wide_{seed}', 1 + seed % 2)\n"
+    script += "check_inference('squeeze_excite_cell', 1)"
     run_python(
         "-c",
         script,
@@ -101,7 +108,7 @@ def test_nan_propagates_to_logits():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_partially_frozen_model_computes_only_required_grads(seed):
-    rng, model = random.Random(seed), create_small_model()
+    rng, model = random.Random(seed), create_small_model(squeeze_excite=seed >= 2)
     for module in model.modules():
         module.training = rng.random() < 0.7
     for parameter in [*model.stem.parameters(), *model.cells.parameters()]:

@@ -22,8 +22,9 @@ def create_random_network(seed):
     """Returns a network, and two images that are large enough for several bands of rows."""
     rng, imagenet = random.Random(seed), seed % 3 == 0
     genotype, channels = sample_genotype(rng), 2 * rng.randint(2, 25)
-    model = HdartsNet(genotype, "imagenet" if imagenet else "cifar", 5, channels).eval()
-    reference = create_reference_network(genotype, 5, channels, 3, imagenet)
+    squeeze_excite = seed >= 5
+    model = HdartsNet(genotype, "imagenet" if imagenet else "cifar", 5, channels, squeeze_excite=squeeze_excite).eval()
+    reference = create_reference_network(genotype, 5, channels, 3, imagenet, squeeze_excite)
     model.load_state_dict(rename_network_tensors(reference.state_dict()) | {"wiring": model.wiring})
     images = torch.randn(2, 3, *(rng.randint(20, 90) * (3 if imagenet else 1) + rng.randint(0, 1) for _ in "hw"))
     memory_format = rng.choice([torch.contiguous_format, torch.channels_last])

@@ -1,6 +1,7 @@
 """The Triton kernels and CUDA graphs. They need a GPU; backends/test_triton.py checks the kernels without one."""
 
 import copy
+import gc
 import random
 import weakref
 from dataclasses import replace
@@ -10,13 +11,12 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests import runners
-from tests.gpu.helpers import create_batch, disable_tf32, requires_cuda
+from tests.gpu.helpers import assert_rounding_error_is_comparable, create_batch, disable_tf32, requires_cuda
 from tests.helpers import assert_same_run, read_metrics
 from tests.reference.comparison import (
     compare_network,
     compare_supernet,
     compute_relative_error,
-    get_gradients,
     sample_space,
 )
 from timm_hdarts import HdartsNet, api, use_backend
@@ -27,23 +27,8 @@ from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.recipes import RECIPES
 from timm_hdarts.training.step import TrainingStep
 
-pytestmark = requires_cuda
+pytestmark = [requires_cuda, pytest.mark.usefixtures("nan_filled_allocations")]
 GPU = DistributedContext(torch.device("cuda", 0))
-
-
-@pytest.fixture(autouse=True)
-def _fill_allocations_with_nan(monkeypatch):
-    from timm_hdarts.backends.cuda.executable import CudaExecutable
-
-    allocate_spaces, allocations = CudaExecutable._allocate_spaces, []
-
-    def allocate_nan_spaces(*arguments):
-        allocations.append(1)
-        return {name: space.fill_(torch.nan) for name, space in allocate_spaces(*arguments).items()}
-
-    monkeypatch.setattr(CudaExecutable, "_allocate_spaces", allocate_nan_spaces)
-    yield
-    assert allocations
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -91,33 +76,7 @@ def test_full_size_rounding_error_is_comparable_to_pytorch(model_type, precision
     model = (Supernet() if model_type == "supernet" else HdartsNet("darts_v2", model_type, 8, channels)).cuda()
     images, labels = create_batch(61, image_size)
     mixing = [torch.randn(5, 14, 8, device="cuda").softmax(-1)] if model_type == "supernet" else []
-
-    def compute_results(backend, dtype):
-        model_copy = copy.deepcopy(model).to(dtype)
-        autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
-        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (images, *mixing)]
-        with (
-            use_backend(backend, strict=True),
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=precision == "tf32"),
-        ):
-            with torch.autocast("cuda", autocast_dtype, enabled=bool(autocast_dtype)):
-                logits = model_copy(*leaves)
-            (1000 * cross_entropy(logits.to(dtype), labels)).backward()  # fp16 needs a scaled loss
-        flat_grads = torch.cat([grad.flatten() for grad in get_gradients(model_copy).values()])
-        return [logits.cpu(), flat_grads.cpu(), *(leaf.grad.cpu() for leaf in leaves)]
-
-    expected_fp64 = compute_results("portable", torch.float64)
-    fused_errors, portable_errors = (
-        [
-            compute_relative_error(*pair)
-            for pair in zip(compute_results(backend, torch.float32), expected_fp64, strict=True)
-        ]
-        for backend in ("fused", "portable")
-    )
-    assert all(
-        error < max(3 * portable_error, 1e-5)
-        for error, portable_error in zip(fused_errors, portable_errors, strict=True)
-    ), (fused_errors, portable_errors)
+    assert_rounding_error_is_comparable(model, images, labels, mixing, precision)
 
 
 def create_search_step(order):
@@ -163,6 +122,20 @@ def test_step_does_not_synchronize(create_step, setting):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.isfinite().all()
+
+
+def test_collection_during_a_capture_does_not_invalidate_it():
+    def collect_finished_run(x):
+        if torch.cuda.is_current_stream_capturing():
+            finished_run.clear()
+            gc.collect()
+        return 2 * x
+
+    finished_run = [create_training_step(0.0)[1]]
+    for _ in range(2):
+        finished_run[0](8, 0.01)
+    runner = CudaGraphRunner(collect_finished_run, [], GPU.device)
+    assert [runner(value).item() for value in (1.0, 2.0, 3.0)] == [2, 4, 6]
 
 
 def test_grad_scaler_skips_overflowing_fp16_steps_and_then_trains():

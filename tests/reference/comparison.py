@@ -63,16 +63,18 @@ def rename_network_tensors(tensors: Tensors) -> Tensors:
     renamed = {}
     for key, tensor in tensors.items():
         layer, leaf = key.rsplit(".", 1)
+        if match := re.fullmatch(r"cells_SE\.(\d+)\.fc\.([02])", layer):
+            layer = f"cells.{match[1]}.se.fc{1 if match[2] == '0' else 2}"
         layer = (stems | {"classifier": "head.fc"}).get(layer, layer.replace("_ops", "edges").replace(".op.", "."))
         renamed[f"{layer}.{leaf}"] = tensor
     return renamed
 
 
 def create_reference_network(
-    genotype: Genotype, depth: int, channels: int, in_chans: int, imagenet: bool
+    genotype: Genotype, depth: int, channels: int, in_chans: int, imagenet: bool, squeeze_excite: bool = False
 ) -> reference_model.Network:
     cells = [(cell.edges, cell.concat) for cell in genotype.cells.values()]
-    network = reference_model.Network(depth, channels, 10, in_chans, cells, imagenet)
+    network = reference_model.Network(depth, channels, 10, in_chans, cells, imagenet, squeeze_excite=squeeze_excite)
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             for tensor, low in (
@@ -142,17 +144,21 @@ def compare_supernet(
         reference.zero_grad()
 
 
-def compare_network(seed: int, device: str = "cpu", threads: int = 1, backend: Backend = "fused") -> None:
+def compare_network(
+    seed: int, device: str = "cpu", threads: int = 1, backend: Backend = "fused", squeeze_excite: bool = False
+) -> None:
     """Like `compare_supernet`, for the network of a random genotype, in either mode and memory format."""
     rng = _seed_generators(seed)
     genotype, imagenet, training = sample_genotype(rng), seed % 3 == 0, seed % 4 != 1
     depth, channels, in_chans = rng.randint(5, 7), 2 * rng.randint(1, 13), rng.randint(1, 4)
     shape = (rng.randint(3, 5), in_chans, *(rng.randint(33, 60) if imagenet else rng.randint(5, 19) for _ in "hw"))
     memory_format = rng.choice([torch.contiguous_format, torch.channels_last])
-    reference = create_reference_network(genotype, depth, channels, in_chans, imagenet).train(training)
+    reference = create_reference_network(genotype, depth, channels, in_chans, imagenet, squeeze_excite).train(training)
     inputs = _prepare_inputs(reference, {"images": torch.randn(shape)})
     inputs["images"] = inputs["images"].contiguous(memory_format=memory_format)
-    model = HdartsNet(genotype, "imagenet" if imagenet else "cifar", depth, channels, in_chans=in_chans)
+    model = HdartsNet(
+        genotype, "imagenet" if imagenet else "cifar", depth, channels, in_chans=in_chans, squeeze_excite=squeeze_excite
+    )
     model.train(training).load_state_dict(rename_network_tensors(reference.state_dict()) | {"wiring": model.wiring})
     _compare_models(model.to(device), reference, inputs, rename_network_tensors, threads, backend)
 

@@ -137,8 +137,28 @@ class Cell(nn.Module):
         return torch.cat([states[state] for state in self.concat], 1)
 
 
+class ChannelAttention(nn.Module):
+    """Squeeze-and-excitation without biases."""
+
+    def __init__(self, channels: int, ratio: int) -> None:
+        super().__init__()
+        hidden_channels = max(1, channels // ratio)
+        self.fc = nn.Sequential(
+            nn.Linear(channels, hidden_channels, bias=False),
+            nn.ReLU(),
+            nn.Linear(hidden_channels, channels, bias=False),
+            nn.Sigmoid(),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.einsum("nchw,nc->nchw", x, self.fc(functional.adaptive_avg_pool2d(x, 1).flatten(1)))
+
+
 class Network(nn.Module):
-    """`cells` lists (edges, concat) for the five kinds of cell. Without it, this is the supernet."""
+    """`cells` lists (edges, concat) for the five kinds of cell. Without it, this is the supernet.
+
+    With `squeeze_excite`, that layer follows each cell up to the second reduction cell, as in XNAS.
+    """
 
     def __init__(
         self,
@@ -150,6 +170,7 @@ class Network(nn.Module):
         imagenet: bool = False,
         candidates: tuple[str, ...] = CANDIDATES,
         node_count: int = 4,
+        squeeze_excite: bool = False,
     ) -> None:
         super().__init__()
         self.num_classes, self.imagenet = num_classes, imagenet
@@ -167,6 +188,7 @@ class Network(nn.Module):
             self.stem = nn.Sequential(create_conv(in_chans, 3 * channels, 3), nn.BatchNorm2d(3 * channels))
         inputs = (channels, channels) if imagenet else (3 * channels, 3 * channels)
         self.cells = nn.ModuleList()
+        self.cells_SE = nn.ModuleList()
         self.kinds: list[int] = []
         kind, reduction_prev = 0, imagenet
         for index in range(depth):
@@ -176,6 +198,8 @@ class Network(nn.Module):
             edges, concat = cells[kind] if cells else (None, list(range(2, node_count + 2)))
             self.cells.append(Cell(inputs, channels, reduces, reduction_prev, edges, concat, candidates))
             self.kinds.append(kind)
+            if squeeze_excite and index <= 2 * depth // 3:
+                self.cells_SE.append(ChannelAttention(len(concat) * channels, 4 if index < depth // 3 else 8))
             inputs, reduction_prev = (inputs[1], len(concat) * channels), reduces
         self.classifier = nn.Linear(inputs[1], num_classes)
 
@@ -186,13 +210,15 @@ class Network(nn.Module):
             s1 = self.stem1(s0)
         else:
             s0 = s1 = self.stem(x)
-        for cell, kind in zip(self.cells, self.kinds, strict=True):
+        for index, (cell, kind) in enumerate(zip(self.cells, self.kinds, strict=True)):
             s0, s1 = (
                 s1,
                 cell(
                     s0, s1, mixing[kind] if mixing is not None else None if alphas is None else alphas[kind].softmax(-1)
                 ),
             )
+            if index < len(self.cells_SE):
+                s1 = self.cells_SE[index](s1)
         return self.classifier(s1.mean((2, 3)))
 
 
