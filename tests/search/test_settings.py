@@ -59,9 +59,7 @@ def test_recipe_trains_weights_and_is_recorded(images, tmp_path):
 def test_search_holdout_is_nested_and_apart_from_training_holdout(images):
     dataset = DatasetSplits(images)
     training = dataset.load_training()[0]
-    small, large = (
-        np.setdiff1d(training.indices, select_search_images(training, x, None, 0).indices) for x in (0.1, 0.3)
-    )
+    small, large = (np.setdiff1d(training.indices, select_search_images(dataset, x, None).indices) for x in (0.1, 0.3))
     assert set() < set(small) < set(large)
     assert not np.isin(large, dataset.load_training(0.3)[1].indices).any()
 

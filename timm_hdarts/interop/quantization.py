@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from timm_hdarts.data.identity import match_images
 from timm_hdarts.data.loader import Loader
 from timm_hdarts.data.splits import DataSource
 from timm_hdarts.errors import HdartsError, InputError
@@ -70,7 +71,7 @@ def export_int8(
     evaluator = Evaluator(model, data, options or RunOptions(), context, limit=limit)
     training = evaluator.dataset.load_training()[0]
     calibration = evaluator.create_loader(training.subsample(min(limit or len(training), MAX_CALIBRATION_IMAGES)))
-    _exclude_calibration_images(evaluator, calibration)
+    calibration = _separate_calibration_images(evaluator, calibration)
     float_content = serialize_network(evaluator.network, evaluator.bit_depth)[0]
     int8_content = _quantize_graph(float_content, calibration)
     float_accuracy, int8_accuracy = (
@@ -84,15 +85,22 @@ def export_int8(
     return Quantization(float_accuracy, int8_accuracy, *sizes, len(calibration.dataset.subset))
 
 
-def _exclude_calibration_images(evaluator: Evaluator, calibration: Loader) -> None:
-    """The two overlap if the dataset has no splits and the model was trained on other images."""
+def _separate_calibration_images(evaluator: Evaluator, calibration: Loader) -> Loader:
+    """Returns the calibration images, and leaves none of them in `evaluator`.
+
+    The two overlap if the dataset has no splits, and the model had another holdout or was trained on other images.
+    """
     images = evaluator.loaders[0].dataset
-    is_shared = np.isin(images.fingerprints, calibration.dataset.fingerprints)
+    is_scored = match_images(calibration.dataset.hashes, images.hashes)
+    if is_scored.any() and not is_scored.all():  # the images that the model has not seen are the scarce ones
+        return evaluator.create_loader(calibration.dataset.subset.select(~is_scored))
+    is_shared = match_images(images.hashes, calibration.dataset.hashes)
     if is_shared.all():
         raise InputError(f"all {len(is_shared):,} {images.subset.name} images are also calibration images")
     if is_shared.any():
         logger.info(f"{is_shared.sum():,} calibration images are left out of the accuracy.")
         evaluator.loaders = [evaluator.create_loader(images.subset.select(~is_shared))]
+    return calibration
 
 
 def _quantize_graph(content: bytes, calibration: Loader) -> bytes:

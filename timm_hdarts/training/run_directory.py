@@ -12,6 +12,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from timm_hdarts.errors import HdartsError, InputError
+from timm_hdarts.models.io import TRAINING_RECORD_NAME
 from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.migrations import CHECKPOINT_MIGRATIONS, SETTINGS_MIGRATIONS, migrate
 from timm_hdarts.training.schema import RUN_FORMAT, EpochMetrics, deserialize_recipe
@@ -22,7 +23,7 @@ _RESULT_NAMES = {"train": "model", "search": "genotype.json", "derive": "alphas.
 _REWRITTEN_NAMES = ("metrics.jsonl", "report.html", "alphas.json", "data_location.json")  # after each epoch
 # A new run would overwrite these entries, or they would pass for its outputs.
 _RESERVED_PATTERNS = (
-    *("checkpoint.pt", *_REWRITTEN_NAMES, "genotype.json", "model", "tensorboard"),
+    *("checkpoint.pt", *_REWRITTEN_NAMES, "genotype.json", "model", "tensorboard", TRAINING_RECORD_NAME),
     *("model.onnx", "perturbation-*", "plan.json", "trials"),
 )
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from timm_hdarts.errors import HdartsError, InputError
+from timm_hdarts.errors import HdartsError
 
 
 @contextmanager
@@ -39,12 +39,6 @@ def write_atomically(path: Path, content: str | bytes | memoryview) -> None:
 
 def encode_content(content: str | bytes | memoryview) -> bytes | memoryview:
     return content.encode(errors="replace") if isinstance(content, str) else content
-
-
-def require_suffix(file: str | os.PathLike[str], suffix: str) -> None:
-    """Checks the name of an output file, so that a misplaced argument does not overwrite an input."""
-    if Path(file).suffix.lower() != suffix:
-        raise InputError(f"the output file's name must end in {suffix}, unlike {file}")
 
 
 def verify_zip_checksums(file: Path | IO[bytes]) -> None:

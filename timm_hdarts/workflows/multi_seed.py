@@ -17,7 +17,7 @@ from timm_hdarts.training.config import RunOptions, Settings
 from timm_hdarts.training.distributed import init_distributed
 from timm_hdarts.training.task import Outcome
 from timm_hdarts.utils.logging import logger
-from timm_hdarts.workflows.select import SelectSettings, select
+from timm_hdarts.workflows.select import SelectSettings, find_data_version, select
 from timm_hdarts.workflows.selection_directory import (
     check_selection_directory,
     lock_selection_directory,
@@ -64,10 +64,12 @@ def search(
         options.open_dataset(data)  # refuses a wrong name before `out` is created
         genotypes: dict[str, Genotype] = {}
         with lock_selection_directory(Path(out), context):
+            data_version = find_data_version(Path(out), context)
             for seed in range(settings.seed, settings.seed + seeds):
                 logger.info(f"Search {len(genotypes) + 1} of {seeds}, with seed {seed}")
                 name, seed_settings = f"seed-{seed}", replace(settings, seed=seed)
-                outcome = task.search(data, Path(out, name), seed_settings, deduct_elapsed_time(options, start_time))
+                seed_options = deduct_elapsed_time(options, start_time)
+                outcome = task.search(data, Path(out, name), seed_settings, seed_options, data_version)
                 if outcome.result is None:
                     return outcome
                 genotypes[name] = parse_genotype(context.run_on_primary(outcome.result.read_bytes).decode())
