@@ -1,5 +1,6 @@
 """How images are converted to a model's input."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 from PIL import Image
 from timm.data import create_transform
 
+from timm_hdarts.data.aspect_ratio import limit_aspect_ratio
 from timm_hdarts.errors import InputError, require_range
 
 MAX_IMAGE_SIZE = 4096
@@ -71,6 +73,8 @@ class DataConfig:
         image, (_, height, width) = self.convert_image_mode(image), self.input_size
         if image.size == (width, height) and self.crop_pct == 1:
             return np.atleast_3d(np.array(image))
+        scaled_size = (math.floor(width / self.crop_pct), math.floor(height / self.crop_pct))
+        image = limit_aspect_ratio(image, scaled_size, self.crop_mode, self.interpolation)
         return np.asarray(timm_transform(image)).transpose(1, 2, 0)
 
     def convert_image_mode(self, image: Image.Image) -> Image.Image:
