@@ -43,13 +43,14 @@ def test_wilson_bounds_solve_the_score_equation(image_count, fraction):
 def test_statistics_match_direct_counts(pairs):
     labels, predicted = zip(*pairs, strict=True)
     accuracy, counts = summarize(labels, predicted, "abcde"), Counter(pairs)
-    assert accuracy.confusion_matrix == [[counts[row, column] for column in range(5)] for row in range(5)]
+    present = sorted(set(labels))
+    assert accuracy.confusion_matrix == [[counts[row, column] for column in present] for row in present]
     assert accuracy.top1 == pytest.approx(100 * np.equal(labels, predicted).mean())
-    for index, entry in enumerate(accuracy.per_class):
+    for index, entry in zip(present, accuracy.per_class, strict=True):
         correct_count = counts[index, index]
-        assert entry.top1 == (100 * correct_count / labels.count(index) if index in labels else None)
+        assert (entry.name, entry.top1) == ("abcde"[index], 100 * correct_count / labels.count(index))
         assert entry.precision == (100 * correct_count / predicted.count(index) if index in predicted else None)
-        assert [entry.count_predictions(name) for name in "abcde"] == accuracy.confusion_matrix[index]
+        assert [entry.count_predictions(name) for name in "abcde"] == [counts[index, column] for column in range(5)]
         assert list(entry.confusions.values()) == sorted(entry.confusions.values(), reverse=True)
 
 
@@ -59,6 +60,11 @@ def test_page_shows_the_matrix_and_escapes_names(tmp_path):
     assert list(parse_matrix(page).values()) == [[1, 2], [0, 1]]
     assert "<b>" not in page and "absent" not in page
     assert "\x1b" not in format_accuracy(accuracy)
+
+
+def test_page_sums_the_predicted_classes_without_images(tmp_path):
+    page = render_page(tmp_path, summarize([0, 0, 0, 3], [0, 1, 2, 3], "abcd"))
+    assert parse_matrix(page) == {"a": [1, 0, 2], "d": [0, 1, 0]}
 
 
 def test_output_is_bounded_with_20000_classes(tmp_path):

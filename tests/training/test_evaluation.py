@@ -5,12 +5,15 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
+from timm.data import ImageNetInfo
 
 from tests.helpers import TINY_TRAINING, write_images
 from timm_hdarts import api
 from timm_hdarts.errors import InputError
+from timm_hdarts.models.io import save_model
 from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.evaluation import Evaluator, Validator
 from timm_hdarts.training.predictions import collect_predictions, select_top_classes
@@ -71,6 +74,33 @@ def test_process_results_sum_to_the_single_process_result(evaluator, world_size,
     for context in [CONTEXT, *(DistributedContext(CONTEXT.device, rank, world_size) for rank in range(world_size))]:
         collect_predictions(evaluator.network, evaluator.loaders[0], np.arange(9), 2, context, "fp32")
     torch.testing.assert_close(sum(local_results[1:]), local_results[0])
+
+
+def save_constant_model(directory, class_count, predicted_index, classes=None):
+    network = timm.create_model("test_resnet", num_classes=class_count)
+    torch.nn.init.zeros_(network.fc.weight)
+    network.fc.bias.data[predicted_index] = 1
+    save_model(network, directory, {"input_size": (3, 16, 16)}, classes)
+    return directory
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_imagenet_model_lists_only_the_classes_with_images(has_names, tmp_path):
+    model = save_constant_model(tmp_path / "model", 1000, 217, ImageNetInfo().label_names() if has_names else None)
+    accuracy = api.evaluate(model, write_images(tmp_path / "data", {"n01440764": 1, "n02102040": 3}))
+    assert [(entry.name, entry.top1) for entry in accuracy.per_class] == [("n01440764", 0), ("n02102040", 100)]
+    assert accuracy.confusion_matrix == [[0, 1], [0, 3]]
+    with pytest.raises(InputError, match=r"cannot be matched.*WordNet IDs"):
+        api.evaluate(model, write_images(tmp_path / "numbered", {"0": 1, "1": 1}))
+
+
+@pytest.mark.parametrize(
+    ("classes", "labels"), [(["0", "90", "180"], [180, 180, 90]), (None, [2, 2, 0]), (None, [3, 3, 3, 3, 1, 2])]
+)
+def test_integer_labels_are_matched_to_the_model(classes, labels, tmp_path):
+    np.savez(tmp_path / "data.npz", images=np.zeros((len(labels), 8, 8), np.uint8), labels=labels)
+    model = save_constant_model(tmp_path / "model", 3, 2, classes)
+    assert api.evaluate(model, tmp_path / "data.npz").top1 == pytest.approx(200 / 3)
 
 
 def test_lowest_index_wins_a_tie():

@@ -15,7 +15,7 @@ _Z_SCORE = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class ClassAccuracy:
-    """The result of one class. A percentage of zero images is None.
+    """The result of one class that has images.
 
     Attributes:
         name: The name of the class.
@@ -23,15 +23,15 @@ class ClassAccuracy:
         correct: The number of those that were classified correctly.
         top1: Their top-1 accuracy (the recall) in percent.
         top1_interval: The 95% Wilson interval of `top1`.
-        precision: The percentage of the predictions of this class that were correct.
+        precision: The percentage of the predictions of this class that were correct, or None if there were none.
         confusions: The number of its images that were predicted as each other class, in descending order.
     """
 
     name: str
     images: int
     correct: int
-    top1: float | None
-    top1_interval: tuple[float, float] | None
+    top1: float
+    top1_interval: tuple[float, float]
     precision: float | None
     confusions: dict[str, int]
 
@@ -51,9 +51,10 @@ class Accuracy:
         split: The name of their split.
         excluded_images: The number of images that were left out because the model was trained on them.
         top1_interval: The 95% Wilson interval of `top1`.
-        per_class: The result of each of the model's classes, in the order of its logits.
+        per_class: The result of each class that has images, in the order of the model's logits.
         confusion_matrix: The image counts by label (row) and prediction (column), in the order of `per_class`. It is
-            None above `MAX_DENSE_CLASSES` classes, where `per_class` still has all nonzero counts.
+            None above `MAX_DENSE_CLASSES` classes. `per_class` always has all nonzero counts, including the
+            predictions of classes without images.
     """
 
     top1: float
@@ -66,25 +67,21 @@ class Accuracy:
     confusion_matrix: list[list[int]] | None = field(repr=False)
 
     def compute_balanced_top1(self) -> float:
-        """Returns the mean top-1 accuracy of the classes that have images."""
-        return fmean(entry.top1 for entry in self.per_class if entry.top1 is not None)
+        """Returns the mean top-1 accuracy of the classes."""
+        return fmean(entry.top1 for entry in self.per_class)
 
     def rank_classes(self) -> list[ClassAccuracy]:
-        """Returns the classes that have images, from the lowest accuracy to the highest."""
-        return sorted((x for x in self.per_class if x.images), key=lambda x: (x.correct / x.images, -x.images))
-
-    def get_occurring_classes(self) -> list[ClassAccuracy]:
-        """Returns the classes that occur as a label or as a prediction."""
-        return [entry for entry in self.per_class if entry.images or entry.precision is not None]
+        """Returns the classes from the lowest accuracy to the highest."""
+        return sorted(self.per_class, key=lambda x: (x.correct / x.images, -x.images))
 
     def select_confused_classes(self) -> list[ClassAccuracy]:
-        """Returns all occurring classes if they can be displayed, else the most often confused pairs."""
-        classes = {entry.name: entry for entry in self.get_occurring_classes()}
-        if len(classes) <= MAX_DISPLAYED_CLASSES:
-            return list(classes.values())
+        """Returns all classes if they can be displayed, else those of the most frequent confusions."""
+        if len(self.per_class) <= MAX_DISPLAYED_CLASSES:
+            return self.per_class
+        classes = {entry.name: entry for entry in self.per_class}
         pairs = [(count, x.name, name) for x in self.per_class for name, count in x.confusions.items()]
         names = dict.fromkeys(name for _, *pair in sorted(pairs, key=lambda pair: -pair[0]) for name in pair)
-        return [classes[name] for name in list(names)[:MAX_DISPLAYED_CLASSES]]
+        return [classes[name] for name in names if name in classes][:MAX_DISPLAYED_CLASSES]
 
     def format_summary(self) -> str:
         text = f"top-1 {self.top1:.2f}%, top-5 {self.top5:.2f}% on the {self.split} images ({self.images:,})"
@@ -138,10 +135,12 @@ def summarize_predictions(
         label, prediction = divmod(int(pairs[index]), len(classes))
         rows[label][classes[prediction]] = int(pair_counts[index])
     prediction_counts = np.bincount(predicted, minlength=len(classes)).tolist()
+    present_labels = np.unique(labels).tolist()
+    per_class = [_summarize_class(classes[x], rows[x], prediction_counts[x]) for x in present_labels]
     matrix = None
-    if len(classes) <= MAX_DENSE_CLASSES:
-        matrix = np.zeros((len(classes), len(classes)), np.int64)
-        matrix.flat[pairs] = pair_counts
+    if len(per_class) <= MAX_DENSE_CLASSES:
+        names = [entry.name for entry in per_class]
+        matrix = [[rows[label].get(name, 0) for name in names] for label in present_labels]
     correct_count = int((labels == predicted).sum())
     return Accuracy(
         top1=100 * correct_count / len(labels),
@@ -150,8 +149,8 @@ def summarize_predictions(
         split=split,
         excluded_images=excluded_count,
         top1_interval=compute_wilson_interval(correct_count, len(labels)),
-        per_class=list(map(_summarize_class, classes, rows, prediction_counts)),
-        confusion_matrix=None if matrix is None else matrix.tolist(),
+        per_class=per_class,
+        confusion_matrix=matrix,
     )
 
 
@@ -161,8 +160,8 @@ def _summarize_class(name: str, row: dict[str, int], prediction_count: int) -> C
         name=name,
         images=image_count,
         correct=correct_count,
-        top1=100 * correct_count / image_count if image_count else None,
-        top1_interval=compute_wilson_interval(correct_count, image_count) if image_count else None,
+        top1=100 * correct_count / image_count,
+        top1_interval=compute_wilson_interval(correct_count, image_count),
         precision=100 * correct_count / prediction_count if prediction_count else None,
         confusions={other: count for other, count in row.items() if other != name},
     )
