@@ -96,6 +96,15 @@ def test_images_of_a_dataset_share_one_bit_depth(tmp_path):
     assert dataset.config.bit_depth == 12 and (dataset.pixels[..., 0] == [GRAY // 8, GRAY]).all()
 
 
+def test_evaluation_scales_each_image_by_its_own_bit_depth(tmp_path):
+    (tmp_path / "a").mkdir()
+    for bit_depth in (10, 12):
+        Image.fromarray(scale_to_depth(GRAY, bit_depth)).save(tmp_path / f"a/{bit_depth}.png")
+    config = DataConfig((1, 16, 16), bit_depth=10)
+    dataset = preprocess_dataset(load_subset(tmp_path), config, True, shares_bit_depth=False)
+    assert dataset.config == config and (dataset.pixels[..., 0] == GRAY).all()
+
+
 def test_signed_samples_are_refused(tmp_path):
     Image.fromarray(GRAY.astype(np.int32) - 100).save(tmp_path / "a.tif")
     with pytest.raises(InputError, match=r"a\.tif: its samples range from -100 to 155"):

@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 from PIL import ExifTags, Image
+from timm.data import ImageNetInfo
 
 from tests.helpers import write_images
 from timm_hdarts import api
@@ -66,6 +67,23 @@ def test_predict_and_onnx_agree_with_eval_on_each_image(messy_images, tmp_path, 
     for model, workers in [("model", 0), ("m.onnx", 2)]:
         predictions = predict(tmp_path / model, messy_images, batch_size=4, options=api.RunOptions(workers=workers))
         assert {prediction.path: prediction.probabilities for prediction in predictions} == expected
+
+
+def test_prediction_is_independent_of_the_other_files(messy_images, trained_run_directory):
+    dark_path = messy_images / "a/dark16.png"
+    (expected,) = predict(trained_run_directory, dark_path)
+    actual, _ = predict(trained_run_directory, [dark_path, messy_images / "b/nested/bright16.png"], batch_size=1)
+    assert actual == expected
+
+
+@pytest.mark.parametrize("has_names", [True, False])
+def test_imagenet_model_predicts_readable_names(has_names, messy_images, tmp_path):
+    network = timm.create_model("test_resnet")
+    torch.nn.init.zeros_(network.fc.weight)
+    network.fc.bias.data[[0, 134, 517]] = torch.tensor([3.0, 2.0, 1.0])
+    save_model(network, tmp_path / "model", classes=ImageNetInfo().label_names() if has_names else None)
+    (prediction,) = predict(tmp_path / "model", messy_images / "a/exact.bmp", top_k=3)
+    assert list(prediction.probabilities) == ["tench, Tinca tinca", "crane (134)", "crane (517)"]
 
 
 def test_files_are_read_one_batch_at_a_time(trained_run_directory, tmp_path):

@@ -12,8 +12,10 @@ from typing import NamedTuple, TextIO
 import numpy as np
 import torch
 from PIL import Image
+from timm.data import ImageNetInfo, infer_imagenet_subset
 
-from timm_hdarts.data.image import BIT_DEPTHS, decode_image, translate_decoding_errors
+from timm_hdarts.data.image import decode_image, translate_decoding_errors
+from timm_hdarts.data.readers.base import disambiguate_class_names
 from timm_hdarts.data.readers.image_folder import filter_images, list_directory
 from timm_hdarts.errors import InputError, require_range
 from timm_hdarts.interop.classifier import Classifier, load_classifier
@@ -127,20 +129,23 @@ class _Predictor:
             255 * torch.tensor(x, device=classifier.device) for x in (classifier.mean, classifier.std)
         )
         self.bit_depth = classifier.config.bit_depth
+        self.classes = _describe_wordnet_ids(classifier.classes)
 
     def iterate_predictions(self, batch_size: int, thread_count: int) -> Iterator[Prediction]:
-        files, is_bit_depth_final = _find_images(self.roots), self.bit_depth == max(BIT_DEPTHS)
+        files = _find_images(self.roots)
         with ThreadPoolExecutor(max(1, thread_count)) as pool:
             map_files: Callable[..., Iterator[_File]] = pool.map if thread_count > 1 else map
             while batch := list(islice(files, batch_size)):
                 samples = list(map_files(self._load_pixels, batch))
-                if not is_bit_depth_final and any(sample.bit_depth for sample in samples):
-                    self._resolve_bit_depth()
-                    samples, is_bit_depth_final = list(map_files(self._load_pixels, batch)), True
                 results = iter(self._classify([sample.pixels for sample in samples if sample.pixels is not None]))
                 for sample in samples:
                     if sample.error:
                         logger.warning(f"skipped {sample.error}")
+                    if self.bit_depth and (sample.bit_depth or 0) > self.bit_depth:
+                        logger.warning(
+                            f"{sample.path} is scaled from {sample.bit_depth} bits, because its samples exceed the "
+                            f"{self.bit_depth} bits that the model was trained on."
+                        )
                     yield Prediction(sample.path, {} if sample.error else next(results), sample.error)
 
     def _load_pixels(self, file: _File) -> _File:
@@ -154,30 +159,28 @@ class _Predictor:
             return file._replace(error=str(error))
         return file._replace(pixels=pixels, bit_depth=decoded.bit_depth)
 
-    def _resolve_bit_depth(self) -> None:
-        """Scales all 16-bit files by one depth, as `evaluate` does, so that a dark image is not brightened."""
-        bit_depth = max(self._load_pixels(file).bit_depth or 0 for file in _find_images(self.roots))
-        if self.bit_depth and bit_depth > self.bit_depth:
-            logger.warning(
-                f"the model was trained on {self.bit_depth}-bit samples, but some of these images need {bit_depth} "
-                f"bits, so all 16-bit files are scaled from {bit_depth} bits."
-            )
-        self.bit_depth = bit_depth
-
     @torch.no_grad()
     def _classify(self, pixels: list[np.ndarray]) -> list[dict[str, float]]:
         if not pixels:
             return []
-        device, classes = self.classifier.device, self.classifier.classes
+        device = self.classifier.device
         with translate_oom_errors():
             images = (torch.from_numpy(np.ascontiguousarray(np.stack(pixels))).to(device) - self.mean) / self.std
             with autocast(device, self.precision):
                 logits = self.classifier.forward(images.permute(0, 3, 1, 2))
         probabilities, indices = (x.tolist() for x in select_top_classes(logits, self.top_k))
         return [
-            {classes[index]: probability for index, probability in zip(*row, strict=True)}
+            {self.classes[index]: probability for index, probability in zip(*row, strict=True)}
             for row in zip(indices, probabilities, strict=True)
         ]
+
+
+def _describe_wordnet_ids(classes: list[str]) -> list[str]:
+    """Returns readable names if `classes` are the WordNet IDs of one of timm's ImageNet label sets."""
+    subset = infer_imagenet_subset({"num_classes": len(classes)})
+    if subset is None or classes != (label_set := ImageNetInfo(subset)).label_names():
+        return classes
+    return disambiguate_class_names(list(map(label_set.label_name_to_description, classes)))
 
 
 def _find_images(roots: list[str]) -> Iterator[_File]:
