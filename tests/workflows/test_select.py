@@ -6,11 +6,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torchvision.datasets import ImageFolder
 
 from tests import runners
-from tests.helpers import TINY_SEARCH, read_metrics
+from tests.helpers import TINY_SEARCH, read_metrics, write_images
 from timm_hdarts import InputError, api, load_genotype
 from timm_hdarts.data.splits import DatasetSplits
+from timm_hdarts.models.io import TRAINING_RECORD_NAME
 from timm_hdarts.search.task import SearchTask
 from timm_hdarts.training.classification import ClassificationTask
 from timm_hdarts.training.distributed import DistributedContext
@@ -101,6 +103,31 @@ def test_scored_images_avoid_searches_with_a_limit(images, tmp_path):
     assert (tmp_path / "limited/genotype.json").read_bytes() == before
     rows = api.compare(tmp_path)
     assert ["limit=24" in row["settings"] for row in rows] == [False, True] and "gamma" not in rows[0]["settings"]
+
+
+def test_scored_images_avoid_a_search_after_its_data_has_changed(tmp_path, monkeypatch):
+    data = tmp_path / "data"
+    write_images(data / "train", {"a": 16, "b": 16}, suffix="jpg")
+    write_images(data / "test", {"a": 1, "b": 1}, seed=1)
+    run = tmp_path / "search"
+    runners.run_command("prune", data, run, SMALL_SPACE | {"epochs": 1})
+    write_images(data / "train", {"a/added": 2}, seed=2)
+    image_folders = {split: ImageFolder(data / split) for split in ("train", "test")}
+    assert split_images(data, [load_genotype(run)]).scored.indices.tolist() == [16, 17]  # through the cache
+
+    monkeypatch.setenv("HDARTS_CACHE", str(tmp_path / "empty_cache"))
+    assert split_images(image_folders, [run / "genotype.json"]).scored.indices.tolist() == [16, 17]
+    _, scored, (warning,) = split_images(data, [run], holdout=0.5)
+    assert scored.indices.tolist() == [16, 17] and "from only 2 image(s)" in warning
+
+    (run / TRAINING_RECORD_NAME).unlink()
+    (warning,) = split_images(data, [run]).warnings
+    assert "no record of their images" in warning
+    shutil.rmtree(data / "train/a/added")
+    (warning,) = split_images(data, [run]).warnings
+    assert "none of the 32 training images are unseen" in warning
+    (data / "train/a/000.jpg").write_bytes((data / "test/a/000.png").read_bytes())
+    assert "no record of their images" in split_images(data, [run]).warnings[-1]
 
 
 def test_names_stay_text(images, tmp_path):
