@@ -65,13 +65,13 @@ def _run_perturbation(
     start_time, search_directory = time.monotonic(), RunDirectory(run)
     directory = RunDirectory(run / f"perturbation-{scoring_images}-{tuning_steps}")
     with init_distributed(options.device) as context:
+        if context.all_reduce_any((result := directory.path / PerturbationTask.result_name).exists())[0]:
+            return result
         has_checkpoint = context.all_reduce_any(search_directory.checkpoint_path.exists())[0]
         if not has_checkpoint or (stored := search_directory.load_resumed_settings("search", context)) is None:
             raise InputError(f"perturbation needs the supernet's weights, and {run} has no checkpoint.pt of a search")
         if stored["method"] == "prune":
             raise InputError(f"{run} is a pruning search, whose supernet has no other candidates left to compare")
-        if context.all_reduce_any((result := directory.path / PerturbationTask.result_name).exists())[0]:
-            return result
         directory.load_resumed_settings("derive", context)  # it checks the directory before the images are read
         if data is None:
             data, options = load_data_location(run, options)

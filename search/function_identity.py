@@ -116,7 +116,7 @@ def _list_parts(value: Any) -> dict[str, Any]:
             return {"dtype": str(value.dtype), "shape": tuple(value.shape), "content": content}
         case np.ndarray() if not value.dtype.hasobject:
             return {"dtype": str(value.dtype), "shape": value.shape, "content": value.tobytes()}
-        case Mapping() if _is_library_class(type(value)):
+        case Mapping() if _is_library_module(type(value).__module__):
             return {"items": list(value.items())}
     return {"class": type(value), "state": _read_object_state(value)}
 
@@ -165,6 +165,8 @@ def _iterate_references(code: CodeType) -> Iterator[list[str]]:
 
 def _resolve_attributes(path: str, value: Any, attributes: list[str]) -> tuple[str, Any]:
     """Follows `attributes` as far as they exist. A builtin method, such as a dict's `get`, stands for its object."""
+    if isinstance(value, ModuleType) and _is_library_module(value.__name__):
+        return path, value  # its state, such as that of `random`, differs between processes
     for attribute in attributes:
         if not hasattr(value, attribute) or inspect.isbuiltin(getattr(value, attribute)):
             break
@@ -174,7 +176,7 @@ def _resolve_attributes(path: str, value: Any, attributes: list[str]) -> tuple[s
 
 
 def _list_class_parts(kind: type) -> dict[str, Any]:
-    if _is_library_class(kind):
+    if _is_library_module(kind.__module__):
         return {"name": kind.__qualname__}
     members = {
         name: member
@@ -184,14 +186,14 @@ def _list_class_parts(kind: type) -> dict[str, Any]:
     return {"bases": kind.__bases__, **members}
 
 
-def _is_library_class(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return kind.__module__ in sys.builtin_module_names or file.startswith(_LIBRARY_DIRECTORIES)
+def _is_library_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name in sys.builtin_module_names or file.startswith(_LIBRARY_DIRECTORIES)
 
 
 def _read_object_state(value: Any) -> Any:
     """Returns what pickle would store, or None for a resource such as a file, a lock or a TensorBoard writer."""
-    if _is_library_class(type(value)) and not isinstance(value, torch.nn.Module):
+    if _is_library_module(type(value).__module__) and not isinstance(value, torch.nn.Module):
         try:
             pickle.dumps(value)
         except TypeError:

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from timm_hdarts import api
+from timm_hdarts.data.cache import compute_hashes
 from timm_hdarts.errors import HdartsError
 from timm_hdarts.interop import onnx as onnx_export
 from timm_hdarts.interop import quantization
@@ -78,6 +79,17 @@ def test_int8_accuracy_excludes_calibration_images(images, tmp_path):
     result = quantization.export_int8(tmp_path / "model", tmp_path / "m.onnx", images / "train")
     assert result.calibration_images + result.int8_accuracy.images == 48
     assert result.int8_bytes < result.float_bytes / 2
+
+
+def test_int8_keeps_the_holdout_of_a_model_with_another_split(images, tmp_path):
+    training = api.RunOptions().open_dataset(images / "train").load_training()[0]
+    hashes = compute_hashes(api.RunOptions().open_dataset(images / "train").load_evaluation()[0])
+    unseen = compute_hashes(training)[:3]
+    network = timm.create_model("test_resnet", num_classes=3)
+    record = np.setdiff1d(hashes, unseen)
+    save_model(network, tmp_path / "model", {"input_size": (3, 12, 12)}, training.classes, None, record)
+    result = quantization.export_int8(tmp_path / "model", tmp_path / "m.onnx", images / "train")
+    assert (result.calibration_images, result.int8_accuracy.images) == (len(training) - 3, 3)
 
 
 def test_foreign_or_damaged_onnx_file_is_named_in_error(trained_run_directory, tmp_path):

@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import logging
+import random
 import tempfile
 from dataclasses import dataclass
 
@@ -122,9 +123,12 @@ def test_descriptions_are_equal_only_for_equal_values(first, second):
 def test_unread_attributes_devices_and_resources_do_not_count(tmp_path):
     def describe_loss(seed, device):
         arguments = argparse.Namespace(weight=0.5, seed=seed)
+        random.seed(seed)
         logger = logging.getLogger("user")
         with tempfile.NamedTemporaryFile("w", dir=tmp_path) as file:
-            return describe_function(lambda loss: (arguments.weight * loss.to(device), print(file), logger.info("")))
+            return describe_function(
+                lambda loss: (arguments.weight * loss.to(device), print(file), logger.info(random.gauss()))
+            )
 
     description = describe_loss(0, torch.device("cpu"))
     assert description == describe_loss(1, torch.device("meta"))
