@@ -11,7 +11,7 @@ from pathlib import Path
 from timm_hdarts.data.splits import DataSource
 from timm_hdarts.errors import InputError
 from timm_hdarts.training.config import RunOptions
-from timm_hdarts.utils.files import write_atomically
+from timm_hdarts.utils.outputs import RUN_FILE, write_output_file
 
 FILE_NAME = "data_location.json"
 
@@ -25,7 +25,7 @@ def save_data_location(directory: Path, data: DataSource, options: RunOptions) -
             "label_column": options.label_column,
             "split_column": options.split_column,
         }
-        write_atomically(directory / FILE_NAME, json.dumps(location, indent=2) + "\n")
+        write_output_file(directory / FILE_NAME, json.dumps(location, indent=2) + "\n", RUN_FILE)
 
 
 def load_data_location(directory: Path, options: RunOptions) -> tuple[str, RunOptions]:

@@ -1,13 +1,17 @@
+import itertools
 import random
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests import runners
 from tests.helpers import assert_same_run
 from timm_hdarts import InputError
 from timm_hdarts.data.columns import ColumnNames
 from timm_hdarts.data.splits import DatasetSplits
+from timm_hdarts.search.data_location import load_data_location, save_data_location
+from timm_hdarts.training.config import RunOptions
 
 LABELS = ["blue", "green", "red"] * 2
 
@@ -48,8 +52,13 @@ TABLE = format_table("file,label", "{index}.png,{label}")
         "\ufeffMy photos;;\r\n;;\r\n" + format_table("Datei;Farbe;Notiz\r", '"{index}.PNG"; {label} ;\r'),
         format_table(",photo,kind,width", "{index},train_images/{index}.png,{label},64"),
         format_table("class_id,class_name,path", "{number},{label},C:\\old\\train_images\\{index}.png"),
-        format_table("image,label,note", './train_images/00{index}.png,{label},"a, b\nc"'),
+        format_table("image,label,note", './train_images/{index}.png,{label},"a, b\nc\nd e\nf g\nh i"'),
+        format_table("image,kind,kfold", "00{index},{label},{number}"),
         "image,red,green,blue\n" + "".join(f"{x}.png,{x % 3 // 2},{x % 3 % 2},{int(x % 3 == 0)}.0\n" for x in range(6)),
+        "id,red,green,blue\n" + "".join(f"{x},{x % 3 == 2},{x % 3 == 1},{x % 3 == 0}\n" for x in range(6)),
+        format_table("name,path,label", "{index}.png,train_images/{index}.png,{label}"),
+        format_table("V1,V2", "{index}.png,{label}"),
+        "Exported,2024\nSite,Lab 3,a,b\n" + format_table("label,file", "{label},{index}.png"),
         TABLE + TABLE,
     ],
 )
@@ -117,7 +126,7 @@ def test_split_without_labels_is_named_and_skipped(table, tmp_path, caplog):
     assert read_labels(tmp_path, subset) == get_expected("part_1/{}.png", range(3)) | get_expected(
         "part_2/{}.png", range(3, 6)
     )
-    assert "test.csv ha" in caplog.text and "its images are not used" in caplog.text.replace("their", "its")
+    assert "test.csv, line 2: 6 row(s) give no label" in caplog.text
 
 
 @pytest.mark.parametrize("test_table", ["test.csv", "test/metadata.csv"])
@@ -141,12 +150,26 @@ def test_numeric_labels_with_gaps(tmp_path, caplog):
         (format_table("file,color,size", "{index}.png,{label},1") + "5.png,red,2", "'color', 'size'.*--label-column"),
         (format_table("before,after,label", "{index}.png,{number}.png,{label}", range(4)), "--image-column"),
         (format_table("file,note", "{index}.png,note {index}"), "no label column among 'file', 'note'"),
-        (format_table("file,weight", "{index}.png,{number}.5").replace("\n", ",x\n"), "no label column"),
+        (
+            format_table("file,grade,site", "{index}.png,{number}.5,a") + "5.png,2.5,b",
+            "'grade', 'site'.*--label-column",
+        ),
+        (format_table("file,fold", "{index}.png,{number}"), "no label column"),
+        ("file,target\n" + "".join(f"0.png,{x}.5\n" for x in range(30)), "holds measurements"),
+        (format_table("file,label", "{index}.png,{number}") + "1.png,01", "'01' is another spelling of '1'"),
+        ("file,cat,dog\n0.png,1,0\n1.png,1,1\n", "line 3: 'cat', 'dog' are all set; multi-label"),
+        ("file,cat,dog\n0.png,1,0\n1.png,0,1\n2.png,0,0\n", "'cat', 'dog'.*--label-column"),
+        *(
+            (TABLE.replace("4.png,green", f"4.png,{tags}"), "line 6: .* combines other labels, and multi-label")
+            for tags in ("red blue", "red|blue", '"red, blue"', "\"['red', 'blue']\"")
+        ),
+        ("file,tags\n0.png,a b\n1.png,b a\n2.png,a b\n", "multi-label"),
         (format_table("file,age,label", "{index}.png,{number},"), "no class directories"),
         (TABLE + "9.png,red\n", r"line 8: 1 image\(s\) are not found.*'9.png'"),
         (format_table("9.png,red", "{index}.png,{label}"), r"line 1: 1 image\(s\) are not found"),
+        (format_table("absent,red", "{index},{label}"), r"line 1: 1 image\(s\) are not found"),
         (TABLE + "only_test.png,red\n", "not found.*only_test"),
-        (TABLE + "0.png,red\n", "line 8: '0.png' has the labels 'blue' and 'red'"),
+        (TABLE + "0.png,red\n", "line 8: 'train/0.png' has the labels 'blue' and 'red'; multi-label"),
         (TABLE + "twice,red\n", "'twice' could be any of"),
         (TABLE.replace("3.png,blue", "3.png,Blue"), "line 5: the label 'Blue' is another spelling of 'blue'"),
         (TABLE.replace("3.png,blue", "3.png,blue, light"), "line 5: 3 cells, but the header has 2"),
@@ -159,6 +182,170 @@ def test_ambiguous_table_is_refused(table, message, tmp_path):
     files = {"train.csv": table, "test/only_test.png": "", "train/twice.png": "", "train/twice.jpg": ""}
     with pytest.raises(InputError, match=message):
         DatasetSplits(write_files(tmp_path, {"train/{}.png": range(6)}, files)).load_training()
+
+
+def read_splits(data, root=None, **columns):
+    subsets = DatasetSplits(data, columns=ColumnNames(**columns)).load_evaluation("all")
+    return {subset.name: read_labels(root or data, subset) for subset in subsets}
+
+
+def write_column_table(root, header, cells):
+    """Writes one image for each of `cells`, which follow the column `image`."""
+    table = f"image,{header}\n" + "".join(f"{index}.png,{cell}\n" for index, cell in enumerate(cells))
+    return write_files(root, {}, {f"{index}.png": "" for index in range(len(cells))} | {"labels.csv": table})
+
+
+def read_split_indices(root, header, cells, **columns):
+    splits = read_splits(write_column_table(root, f"label,{header}", [f"x,{cell}" for cell in cells]), **columns)
+    return {name: sorted(int(Path(path).stem) for path in split) for name, split in splits.items()}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "option", "expected"),
+    [
+        ("is_valid", ["False", "TRUE"], None, {"train": [0], "val": [1]}),
+        ("Is Test", ["1.0", "0.0"], None, {"train": [1], "test": [0]}),
+        ("is_training_image", [1, 0], None, {"train": [0], "val": [1]}),
+        ("is_train,is_test", ["1,0", "0,0", "0,1"], None, {"train": [0], "val": [1], "test": [2]}),
+        ("split,is_valid", ["train,0", "train,1", "test,0"], None, {"train": [0], "val": [1], "test": [2]}),
+        ("split", ["trainval", "test"], None, {"train": [0], "test": [1]}),
+        ("Usage", ["Training", "PublicTest"], None, {"train": [0], "test": [1]}),
+        ("type", ["train", "", "test"], None, {"train": [0], "test": [2]}),
+        ("split", ["train", "query", "not_train"], None, {"train": [0], "query": [1], "not_train": [2]}),
+        ("part", [0, 1, 2], "Part", {"train": [0], "val": [1], "test": [2]}),
+        ("type", ["train", "holdout"], "type", {"train": [0], "holdout": [1]}),
+        ("a,b", ["train,test", "test,train"], "b", {"train": [1], "test": [0]}),
+        ("split", [0, 1], "none", {"dataset": [0, 1]}),
+        ("is_valid", [0, 1], "none", {"dataset": [0, 1]}),
+        ("fold", [0, 1], None, {"dataset": [0, 1]}),
+        ("dataset", ["vienna", "rosendahl"], None, {"dataset": [0, 1]}),
+    ],
+)
+def test_split_column_is_read(header, cells, option, expected, tmp_path):
+    assert read_split_indices(tmp_path, header, cells, split=option) == expected
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("split", [0, 1]),
+        ("subset", ["A", "B"]),
+        ("holdout", [0, 1]),
+        ("valid", [0, 1]),
+        ("in_test", [0, 1]),
+        ("kfold", [0, 1, -1]),
+        ("type", ["train", "holdout"]),
+        ("type", ["fit", "test"]),
+        ("a,b", ["train,test", "test,train"]),
+    ],
+)
+def test_unsettled_split_column_is_named_with_its_option(header, cells, tmp_path):
+    with pytest.raises(InputError, match=f"'{header.split(',')[0]}'.*--split-column"):
+        read_split_indices(tmp_path, header, cells)
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("grade,fold", ["1,0", "1.5,1", "1,1", "1.5,0"], ["1", "1.5", "1", "1.5"]),
+        ("label", ["cat", "NA", "#N/A", "None"], ["cat", None, None, "None"]),
+        ("country", ["DE", "NA", "DE"], ["DE", "NA", "DE"]),
+        ("vehicle", ["car", "train", "car"], ["car", "train", "car"]),
+        ("car,train", ["1,0", "0,1"], ["car", "train"]),
+        ("label", ["apple", "rotten apple", "pear", "rotten pear"], ["apple", "rotten apple", "pear", "rotten pear"]),
+        ("label", ["01", "02"], ["01", "02"]),
+    ],
+)
+def test_labels_are_read(header, cells, expected, tmp_path, caplog):
+    (labels,) = read_splits(write_column_table(tmp_path, header, cells)).values()
+    assert [labels.get(f"{index}.png") for index in range(len(cells))] == expected
+    assert ("2 row(s) give no label" in caplog.text) == (None in expected)
+
+
+def test_named_label_column_accepts_a_rare_compound_class(tmp_path):
+    write_column_table(tmp_path, "label", [*"abcdefghijk", "a b"])
+    with pytest.raises(InputError, match="multi-label"):
+        read_splits(tmp_path)
+    assert read_splits(tmp_path, label="label")["dataset"]["11.png"] == "a b"
+
+
+def test_many_combinations_of_few_tags_are_refused(tmp_path):
+    tags = [" ".join(["primary", *others]) for count in (1, 2, 3) for others in itertools.combinations("abcd", count)]
+    with pytest.raises(InputError, match="multi-label"):
+        read_splits(write_column_table(tmp_path, "tags", tags * 2), label="tags")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cell", "other_pattern"),
+    [
+        ("images/{}.jpg", "{index}.jpg", "masks/{}.png"),
+        ("images/{}.jpg", "{index}", "masks/{}.png"),
+        ("images/{}.jpg", "images/{index}.jpg", "images/{}.png"),
+        ("images/{}.jpg", "images/{index}.jpg", "{}.jpg"),
+        ("images/{}.jpg", "images/{index}.jpg", "images/0{}.jpg"),
+        ("{}.jpg", "{index}.jpg", "thumbnails/{}.jpg"),
+        ("train/{}.jpg", "{index}", "test/{}.jpg"),
+    ],
+)
+def test_missing_image_is_not_substituted(pattern, cell, other_pattern, tmp_path):
+    table = format_table("file,label", cell + ",{label}")
+    write_files(tmp_path, {pattern: range(6), other_pattern: range(6)}, {"train.csv": table})
+    assert read_splits(tmp_path / "train.csv", tmp_path) == {"dataset": get_expected(pattern)}
+    (tmp_path / pattern.format(5)).unlink()
+    with pytest.raises(InputError, match=r"line 7: 1 image\(s\) are not found"):
+        read_splits(tmp_path / "train.csv")
+
+
+def test_file_named_like_the_image_column_leaves_the_header(tmp_path):
+    write_files(tmp_path, {"{}.png": range(6)}, {"file.png": "", "labels.csv": TABLE})
+    assert read_splits(tmp_path) == {"dataset": get_expected("{}.png")}
+
+
+def test_unlabeled_test_table_without_its_images_takes_no_training_images(tmp_path):
+    write_files(tmp_path, {"train/{}.png": range(6)}, {"train.csv": TABLE, "test.csv": "file\n0.png\n1.png\n"})
+    assert read_splits(tmp_path) == {"train": get_expected("train/{}.png")}
+
+
+def test_table_whose_images_are_absent_is_counted(tmp_path, caplog):
+    read_splits(write_files(tmp_path, {"{}.png": range(6)}, {"train.csv": TABLE, "val.csv": "7.png,red\n8.png,red\n"}))
+    assert "val.csv names no image below" in caplog.text and "its 2 line(s)" in caplog.text
+
+
+def test_split_column_beside_class_directories_is_settled_by_the_option(tmp_path):
+    table = format_table("file,split", "{index}.png,0", range(3)) + format_table("", "{index}.png,1", range(3, 6))
+    write_files(tmp_path, {"{1}/{0}.png": range(6)}, {"table.csv": table})
+    with pytest.raises(InputError, match=r"'split'.*--split-column"):
+        read_splits(tmp_path)
+    assert read_splits(tmp_path, split="none") == {"dataset": get_expected("{1}/{0}.png")}
+    expected = {"train": get_expected("{1}/{0}.png", range(3)), "val": get_expected("{1}/{0}.png", range(3, 6))}
+    assert read_splits(tmp_path, split="split") == expected
+
+
+@pytest.mark.parametrize(("header", "cells"), [("is_valid", "010"), ("split", "312")])
+def test_directories_settle_what_a_column_leaves_open(header, cells, tmp_path):
+    names = ("train", "val", "test")
+    table = f"file,label,{header}\n" + "".join(f"{x}/0.png,a,{cell}\n" for x, cell in zip(names, cells, strict=True))
+    write_files(tmp_path, {f"{name}/0.png": [0] for name in names}, {"labels.csv": table})
+    assert read_splits(tmp_path) == {name: {f"{name}/0.png": "a"} for name in names}
+
+
+def test_absent_split_column_is_refused(tmp_path):
+    with pytest.raises(InputError, match="has no column 'part'"):
+        read_split_indices(tmp_path, "split", ["train", "test"], split="part")
+
+
+def test_split_column_of_hugging_face_dataset_is_read():
+    datasets = pytest.importorskip("datasets")
+    columns = {"image": [Image.new("RGB", (4, 4))] * 6, "label": LABELS, "is_valid": [False] * 4 + [True] * 2}
+    dataset = datasets.Dataset.from_dict(columns)
+    for option, expected in ((None, {"train": 4, "val": 2}), ("none", {"dataset": 6})):
+        subsets = DatasetSplits(dataset, columns=ColumnNames(split=option)).load_evaluation("all")
+        assert {subset.name: len(subset) for subset in subsets} == expected
+
+
+def test_search_records_its_split_column(tmp_path):
+    save_data_location(tmp_path, "torch/cifar10", RunOptions(split_column="part"))
+    assert load_data_location(tmp_path, RunOptions())[1].open_dataset(tmp_path).columns.split == "part"
 
 
 def test_two_tables_for_one_split_are_refused(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from tests.helpers import write_images
 from timm_hdarts import InputError
 from timm_hdarts.data.cache import compute_fingerprints
+from timm_hdarts.data.columns import ColumnNames
 from timm_hdarts.data.splits import DatasetSplits
 
 CLASSES = ["blue", "green", "red"]
@@ -56,6 +57,7 @@ def test_clear_layout_is_read(counts, tmp_path):
         ({"{}/indoor": 2, "{}/outdoor": 2}, {}, CLASSES),
         ({"a": 3, "b": 1}, {"labels.csv": "file,label\n001.png,x\n002.png,x\n"}, ["a", "b"]),
         ({"a": 3, "b": 1}, {"credits.csv": "file,author\n001.png,x\n002.png,y\n", "empty.csv": ""}, ["a", "b"]),
+        ({"a": 3, "b": 1}, {"credits.csv": "file,author\n001.png,Doe, J\n002.png,y\n"}, ["a", "b"]),
         ({"train_set/{}": 2}, {}, CLASSES),
     ],
 )
@@ -91,11 +93,22 @@ def test_classes_that_resemble_other_layouts_are_read(counts, files, classes, tm
         ({"trainval/{}": 2, "test/{}": 1}, {}, "look like splits"),
         ({"train_set/{}": 2, "test_set/{}": 1, "samples": 1, "figures": 1}, {}, "look like splits"),
         ({"train/{}": 2, "car/red": 2}, {}, "one class beside 'car'"),
+        ({"entrenamiento/{}": 2, "prueba/{}": 1}, {}, "could be splits or classes.*rename.*--split-column none"),
+        ({"a/{}": 1, "b/{}": 1, "c/{}": 1, "samples": 1}, {}, "could be splits or classes"),
+        ({"a/cat": 3, "a/dog": 3, "b/cat": 1, "b/dog": 1, "c/cat": 1, "c/dog": 1}, {}, "could be splits or classes"),
+        ({}, {"data/train-00000-of-00001.parquet": "", "README.md": ""}, "give hfds//.* as the data"),
+        ({}, {"images.zip": ""}, r"Give .*images\.zip as the data"),
     ],
 )
 def test_misleading_layout_is_refused(counts, files, message, tmp_path):
     with pytest.raises(InputError, match=message):
         DatasetSplits(write_layout(tmp_path, counts, files)).load_training_and_validation()
+
+
+def test_classes_with_the_same_subdirectories_are_read_once_settled(tmp_path):
+    write_layout(tmp_path / "train", {"cat/{}": 1, "dog/{}": 1})
+    for dataset in (DatasetSplits(tmp_path), DatasetSplits(tmp_path / "train", columns=ColumnNames(split="none"))):
+        assert dataset.load_evaluation()[0].classes == ["cat", "dog"]
 
 
 def test_unlabeled_validation_split_is_replaced_by_holdout(tmp_path, caplog):

@@ -1,5 +1,6 @@
 """Finds the splits of an image directory, and the class directories of each split."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from timm_hdarts.data.layout_checks import (
     list_image_subdirectories,
     list_loose_images,
 )
-from timm_hdarts.data.readers.image_folder import ClassDirectories, ImageFolderReader, list_directory
+from timm_hdarts.data.readers.image_folder import ClassDirectories, ImageFolderReader, list_directory, list_images
 from timm_hdarts.data.split_names import EVAL_NAMES, TRAIN_NAMES, UNSPLIT_NAME, parse_split_word
 from timm_hdarts.data.subset import Subset, format_names
 from timm_hdarts.errors import InputError
 
 _MAX_SPLIT_COUNT = 10
+_MAX_UNNAMED_SPLIT_COUNT = 4
 # A split that has one of these as its only subdirectory has no labels.
 _UNLABELED_NAMES = ("images", "image", "imgs", "img", "data", "unknown", "unlabeled", "unlabelled")
 
@@ -27,6 +29,7 @@ class DirectorySplit:
     name: str
     directory: Path
     nested_word: str | None = None
+    may_hold_splits: bool = False  # whether its subdirectories could be splits with unknown names
 
     def has_classes(self) -> bool:
         names = [path.name.lower() for path in list_image_subdirectories(self.directory)]
@@ -47,12 +50,15 @@ class DirectorySplit:
                 if parse_split_word(subdirectory.name) == self.nested_word
             ]
         if check or not directories:
-            _check_no_splits(check_class_directories(self.directory, directories, _UNLABELED_NAMES))
+            inner_names = check_class_directories(self.directory, directories, _UNLABELED_NAMES)
+            _check_no_splits(inner_names)
+            if self.may_hold_splits:
+                _check_no_unnamed_splits(inner_names)
         return [(directory.name, directory) for directory in directories]
 
 
-def create_single_split(root: Path) -> dict[str, DirectorySplit]:
-    return {UNSPLIT_NAME: DirectorySplit(UNSPLIT_NAME, root)}
+def create_single_split(root: Path, may_hold_splits: bool = False) -> dict[str, DirectorySplit]:
+    return {UNSPLIT_NAME: DirectorySplit(UNSPLIT_NAME, root, may_hold_splits=may_hold_splits)}
 
 
 def has_training_classes(root: Path) -> bool:
@@ -155,3 +161,24 @@ def _check_no_splits(inner_names: dict[Path, list[str]]) -> None:
                 f"{directory} would be one class, but it holds the splits {format_names(names)}. If it is a dataset, "
                 "give it as the data; otherwise arrange all images as train/CLASS and test/CLASS"
             )
+
+
+def _check_no_unnamed_splits(inner_names: dict[Path, list[str]]) -> None:
+    """Refuses a few directories with the same subdirectories, such as entrenamiento/cat beside prueba/cat.
+
+    More directories than shared subdirectories are classes, unless one holds most images, as a training split does.
+    """
+    directories = [directory for directory, names in inner_names.items() if len(names) > 1]
+    if len(directories) < 2 or len(inner_names) > _MAX_UNNAMED_SPLIT_COUNT:
+        return
+    name_counts = Counter(name for directory in directories for name in inner_names[directory])
+    shared = sorted(name for name, count in name_counts.items() if count > 1)
+    if len(shared) < 2:
+        return
+    sizes = [sum(1 for _ in list_images(directory.parent, directory.name)) for directory in directories]
+    if len(shared) >= len(directories) or 2 * max(sizes) > sum(sizes):
+        raise InputError(
+            f"{format_names([directory.name for directory in directories])} in {directories[0].parent} share the "
+            f"subdirectories {format_names(shared)}, so they could be splits or classes. If they are splits, rename "
+            "them to train, val and test; if they are classes, pass --split-column none"
+        )

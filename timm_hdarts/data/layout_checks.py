@@ -1,14 +1,16 @@
 """Refuses directories that would be misread as one directory per class."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from itertools import islice
-from pathlib import Path, PureWindowsPath
+from itertools import chain, islice
+from pathlib import Path, PurePath, PureWindowsPath
 
 from timm_hdarts.data.columns import LABEL_COLUMN_NAME
 from timm_hdarts.data.readers.image_folder import contains_images, filter_images, list_directory, list_images
+from timm_hdarts.data.readers.image_index import has_image_extension
 from timm_hdarts.data.readers.table_rows import read_rows
 from timm_hdarts.data.subset import format_names
 from timm_hdarts.errors import InputError
@@ -24,6 +26,30 @@ _MASK_DIRECTORY_NAME = re.compile(
 )
 _MASK_FILE_STEM = re.compile(r"(.+)[_-](?:mask|seg|segmentation)", re.IGNORECASE)
 _REMEDY = "Move each image into a directory named after its class"
+_FORMAT_REMEDIES = {
+    ".parquet": (
+        "If Parquet files hold the images, give hfds/{directory} as the data, with the `datasets` extra installed; if "
+        "they label image files, save them as CSV"
+    ),
+    ".zip": "Give {path} as the data, or extract it",
+    **dict.fromkeys((".tar", ".gz", ".tgz", ".7z", ".rar"), "Extract {path}, and give the result as the data"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "If {path} holds the labels, save it as CSV in UTF-8"),
+}
+
+
+def get_format_remedy(path: Path, directory: Path) -> str:
+    """Returns how to use a file in `directory` that is neither an image nor a table, or "" for an unknown suffix."""
+    return _FORMAT_REMEDIES.get(path.suffix.lower(), "").format(path=path, directory=directory.absolute())
+
+
+def exclude_masks(paths: list[str]) -> list[str]:
+    """Returns the relative `paths` that are not below a directory such as masks, beside images or their directory."""
+    directories = {PurePath(name) for name in set(map(os.path.dirname, paths))}
+    ancestors = {ancestor for directory in directories for ancestor in (directory, *directory.parents)}
+    image_parents = directories | {x.parent for x in ancestors if _IMAGE_DIRECTORY_NAME.search(x.name)}
+    masks = {x for x in ancestors if x.parent in image_parents and _MASK_DIRECTORY_NAME.fullmatch(x.name)}
+    excluded = {str(x) for x in directories if not masks.isdisjoint((x, *x.parents))}
+    return [path for path in paths if os.path.dirname(path) not in excluded]  # noqa: PTH120 - pathlib is slow
 
 
 def list_image_subdirectories(directory: Path) -> list[Path]:
@@ -53,9 +79,8 @@ def check_class_directories(
     names, label_files = [directory.name for directory in directories], [*label_files, *find_label_files(parent)]
     hint = f", and {label_files[0]} is not a CSV or TSV table that names and labels its images" if label_files else ""
     if not names or (len(names) == 1 and names[0].lower() in unlabeled_names and label_files):
-        raise InputError(
-            f"{parent} has no class directories with images{hint}. {_REMEDY}, as in {parent / 'cat/1.jpg'}"
-        )
+        remedy = _find_format_remedy(parent) or f"{_REMEDY}, as in {parent / 'cat/1.jpg'}"
+        raise InputError(f"{parent} has no class directories with images{hint}. {remedy}")
     if loose_images := list_loose_images(parent):
         raise InputError(
             f"{parent} has {len(loose_images):,} image(s) outside any class directory: {format_names(loose_images)}. "
@@ -86,6 +111,14 @@ def check_class_directories(
     return inner_names_by_class
 
 
+def _find_format_remedy(parent: Path) -> str:
+    """The Hub keeps Parquet files up to two levels down, as in default/train/0000.parquet."""
+    paths = sorted(
+        chain(*map(parent.glob, ("*", "*/*.parquet", "*/*/*.parquet"))), key=lambda x: x.suffix != ".parquet"
+    )
+    return next(filter(None, (get_format_remedy(path, parent) for path in paths)), "")
+
+
 def _check_no_mask_directory(parent: Path, names: list[str], has_loose_images: bool) -> None:
     masks, images = (
         list(filter(pattern.fullmatch, names)) for pattern in (_MASK_DIRECTORY_NAME, _IMAGE_DIRECTORY_NAME)
@@ -111,7 +144,7 @@ def _contradicts_directories(table: Path, parent: Path, names: list[str]) -> boo
     """Returns whether `table` labels these images, and each of its label columns varies within a directory."""
     rows: list[list[str]] = []
     with suppress(InputError):
-        rows.extend(row.cells for row in islice(read_rows(table), MAX_TABLE_ROWS))
+        rows.extend(row.cells for row in islice(read_rows(table, has_image_extension), MAX_TABLE_ROWS))
     for header in rows[:_MAX_HEADER_ROWS]:  # a title may precede the header
         if columns := [index for index, name in enumerate(header) if LABEL_COLUMN_NAME.fullmatch(name)]:
             break

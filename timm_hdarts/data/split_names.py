@@ -1,7 +1,9 @@
 """Recognizes the role of a split by its name."""
 
+import functools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from timm_hdarts.errors import InputError
 
@@ -20,10 +22,22 @@ def parse_split_word(name: str) -> str | None:
     return words[0] if len(words) == 1 else None
 
 
+def is_split_name(name: str) -> bool:
+    """Returns whether `name` holds nothing but a split word, as test_set and val2017 do and test_tube does not."""
+    return bool(_SPLIT_WORD.fullmatch(re.sub(r"[\W\d_]", "", name.lower())))
+
+
+@functools.lru_cache(maxsize=4096)
 def parse_split_role(name: str) -> str | None:
     """Returns "train", "val", "test" or None. `name` is not a directory's, so it may also be dev."""
     word = "val" if name.lower() == "dev" else parse_split_word(name)
     return next((names[0] for names in (TRAIN_NAMES, VALIDATION_NAMES, TEST_NAMES) if word in names), None)
+
+
+def find_directory_role(path: str, classes: Container[str]) -> str | None:
+    """Returns the role of the first directory in `path` that has one and is not among `classes`."""
+    directories = path.split(os.sep)[:-1]  # noqa: PTH206 - pathlib is slow at this scale
+    return next(filter(None, (parse_split_role(name) for name in directories if name not in classes)), None)
 
 
 def select_split(names: Sequence[str], words: tuple[str, ...], owner: str) -> list[str]:

@@ -1,10 +1,10 @@
-"""Finds the image file that a cell of a label table refers to."""
+"""Finds the image file that a cell of a label table names."""
 
 import os
 import posixpath
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from timm_hdarts.data.readers.image_folder import EXTENSIONS
@@ -16,48 +16,45 @@ class ImageIndex:
     def __init__(self, root: Path, relative_paths: Iterable[str]) -> None:
         self.root = root
         self._paths_by_suffix: defaultdict[str, list[str]] = defaultdict(list)
-        self._paths_by_key: defaultdict[str, list[str]] = defaultdict(list)
         for path in relative_paths:
-            key, *shorter_keys = _list_suffixes(_normalize_path(path))
-            self._paths_by_key[key].append(path)
-            for suffix in shorter_keys:
+            for suffix in _list_suffixes(path.replace(os.sep, "/")):
                 self._paths_by_suffix[suffix].append(path)
 
-    def find_images(self, value: str) -> list[str]:
-        """Returns the paths that match `value` best.
+    def match_column(self, cells: Sequence[str]) -> list[list[str]]:
+        """Returns the files that each cell may name, so that no other file substitutes for a missing one."""
+        cells = [posixpath.normpath(cell.replace("\\", "/")) for cell in cells]
+        matches = {cell: self._match_cell(cell) for cell in cells}
+        prefixes = Counter(prefix for prefix, paths in matches.values() if paths)
+        common_prefix = max(prefixes, key=prefixes.__getitem__, default="")
+        found = {cell: paths if prefix == common_prefix else [] for cell, (prefix, paths) in matches.items()}
+        whole = {cell: [x for x in paths if x.count(os.sep) <= cell.count("/")] for cell, paths in found.items()}
+        copy_count = sum(0 < len(whole[cell]) < len(paths) for cell, paths in found.items())  # such as thumbs/1.jpg
+        return [whole[cell] if 2 * copy_count >= len(found) else whole[cell] or found[cell] for cell in cells]
 
-        `value` is a path, its trailing components, or a longer path from another machine. The extension, the case and
-        the leading zeros of a number count only where several files match without them.
-        """
-        value = posixpath.normpath(value.replace("\\", "/"))
-        key, *shorter_keys = _list_suffixes(_normalize_path(value))
-        paths = self._paths_by_key.get(key, []) + self._paths_by_suffix.get(key, [])
-        if not paths and has_image_extension(value) and os.path.isfile(self.root / value):  # noqa: PTH113 - never raises
-            return [value]
-        for suffix in shorter_keys:
-            paths = paths or self._paths_by_key.get(suffix, [])
-        if len(paths) > 1:
-            name = posixpath.basename(value)
-            names = {path: os.path.basename(path) for path in paths}  # noqa: PTH119
-            paths = [path for path in paths if name in (names[path], _remove_extension(names[path]))] or paths
-            paths = [path for path in paths if path in self._paths_by_key.get(key, ())] or paths
-        return paths
+    def _match_cell(self, cell: str) -> tuple[str, list[str]]:
+        """Returns the leading directories of `cell` that are not below the root, and the files that the rest names."""
+        name = posixpath.basename(cell)
+        for depth, suffix in enumerate(_list_suffixes(cell)):
+            paths = self._paths_by_suffix.get(suffix, [])
+            paths = [x for x in paths if not has_image_extension(name) or _fold_case(Path(x).name) == _fold_case(name)]
+            if paths := [path for path in paths if not depth or path.count(os.sep) == suffix.count("/")]:
+                exact = [path for path in paths if len(paths) == 1 or name in (Path(path).name, Path(path).stem)]
+                return "/".join(cell.split("/")[:depth]), exact or paths
+            if not depth and has_image_extension(cell) and os.path.isfile(self.root / cell):  # noqa: PTH113 - never raises
+                return "", [cell.removeprefix(f"{self.root}/")]
+        return "", []
 
 
 def has_image_extension(value: str) -> bool:
     return value.lower().endswith(EXTENSIONS)
 
 
-def _remove_extension(value: str) -> str:
-    return value.rpartition(".")[0] if has_image_extension(value) else value
-
-
-def _normalize_path(path: str) -> str:
-    path = unicodedata.normalize("NFC", _remove_extension(path).replace(os.sep, "/").casefold())
-    directory, separator, stem = path.rpartition("/")
-    return directory + separator + (stem.lstrip("0") or "0") if stem.isdigit() else path  # spreadsheets drop zeros
+def _fold_case(name: str) -> str:
+    return unicodedata.normalize("NFC", name.casefold())
 
 
 def _list_suffixes(path: str) -> list[str]:
-    components = path.split("/")
+    """The suffixes have no extension. A number has no leading zeros, because spreadsheets drop them."""
+    *directories, stem = _fold_case(path.rpartition(".")[0] if has_image_extension(path) else path).split("/")
+    components = [*directories, stem.lstrip("0") or "0" if stem.isdigit() else stem]
     return ["/".join(components[start:]) for start in range(len(components))]

@@ -3,8 +3,8 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from timm_hdarts.data.readers.image_folder import list_directory
 from timm_hdarts.errors import InputError
 
 MAX_TABLE_BYTES = 256 * 2**20
-_SNIFFED_LINES = 200
+SAMPLED_ROWS = 200
 _TABLE_NAME = re.compile(r".*\.[ct]sv|.*(annot|label|ground_?truth|train|val|test).*\.txt", re.IGNORECASE)
 _IGNORED_TABLE_NAME = re.compile(r".*submission.*|~\$.*", re.IGNORECASE)  # Kaggle's template, Excel's lock file
 
@@ -30,20 +30,20 @@ def list_tables(directory: Path) -> list[Path]:
     return [directory / name for name in sorted(names) if not _IGNORED_TABLE_NAME.fullmatch(name)]
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path, names_image: Callable[[str], object]) -> Iterator[Row]:
     """Yields the rows that are not blank, with stripped cells. Bytes that are not UTF-8 become surrogates."""
     line_number = 1
     try:
         if path.stat().st_size > MAX_TABLE_BYTES:
             raise InputError(f"{path} exceeds the limit of {MAX_TABLE_BYTES >> 20} MiB for a label table")
         with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            lines = [line.strip("\r\n") for line in islice(file, _SNIFFED_LINES) if line.strip()]
-            if any("\0" in line for line in lines):
+            sample = list(islice(file, SAMPLED_ROWS))
+            if any("\0" in line for line in sample):
                 raise InputError(f"{path} is not UTF-8 text; save a label table as CSV in UTF-8")
-            file.seek(0)
             # Spaces after a closing quote are an error in strict mode, which is needed to detect an unclosed quote.
-            stripped_lines = (line.rstrip(" \r\n") + "\n" for line in file)
-            reader = csv.reader(stripped_lines, delimiter=_choose_delimiter(lines), skipinitialspace=True, strict=True)
+            lines = (line.rstrip(" \r\n") + "\n" for line in chain(sample, file))
+            delimiter = _choose_delimiter(sample, names_image)
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             for cells in reader:
                 if any(cells := [cell.strip() for cell in cells]):
                     yield Row(line_number, cells)
@@ -54,12 +54,10 @@ def read_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _choose_delimiter(lines: list[str]) -> str:
-    """Returns the delimiter that gives the most lines one width. A space is the last resort."""
-
-    def count_regular_lines(delimiter: str) -> int:
-        widths = Counter(len(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))) for line in lines)
-        return max((count for width, count in widths.items() if width > 1), default=0)
-
-    delimiter = max("\t;,|", key=count_regular_lines)
-    return " " if count_regular_lines(" ") > 2 * count_regular_lines(delimiter) else delimiter
+def _choose_delimiter(lines: list[str], names_image: Callable[[str], object]) -> str:
+    """Of the delimiters that isolate the image names, returns the one that gives the most rows one width."""
+    samples = {x: list(csv.reader(lines, delimiter=x, skipinitialspace=True)) for x in "\t;,| "}
+    match_counts = {x: sum(any(names_image(cell.strip()) for cell in row) for row in samples[x]) for x in samples}
+    widths = {x: Counter(len(row) for row in samples[x] if len(row) > 1) for x in samples}
+    delimiters = [x for x in "\t;,|" if 2 * match_counts[x] >= max(match_counts.values())]
+    return max(delimiters, key=lambda x: max(widths[x].values(), default=0), default=" ")
