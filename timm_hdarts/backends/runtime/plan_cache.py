@@ -105,7 +105,7 @@ def compile_and_run(
     if executable_key not in entry.executables:
         try:
             tensor_sizes = [tensor.numel() for tensor in tensors]
-            with fork_lock, pause_garbage_collection():  # collections would take a third of a planner's time
+            with fork_lock:
                 entry.executables[executable_key] = target.compile(
                     entry.graph, images, needs_input_grad, tensor_sizes, cache.target_state
                 )

@@ -12,6 +12,7 @@ from timm_hdarts.backends.compiler.grad_analysis import RequiresGrad
 from timm_hdarts.backends.compiler.ir import ChannelGate, Graph
 from timm_hdarts.backends.cuda.precision import get_precision_config
 from timm_hdarts.errors import InputError, UnsupportedError
+from timm_hdarts.utils.garbage_collection import pause_garbage_collection
 
 # Set this once tests/gpu/test_squeeze_excite.py passes on a GPU. Until then only Triton's interpreter runs the kernels.
 SQUEEZE_EXCITE_VERIFIED_ON_GPU = False
@@ -101,7 +102,8 @@ class CpuTarget:
         is_single_inference = len(images) == 1 and needs_input_grad is None and not graph.training_batch_norms
         task_workers = torch.get_num_threads() if is_single_inference else 0
         channels_last = not images.is_contiguous()
-        return CpuExecutable(graph, channels_last, needs_input_grad, tensor_sizes, memory_pool, task_workers)
+        with pause_garbage_collection():  # collections would take a third of a planner's time
+            return CpuExecutable(graph, channels_last, needs_input_grad, tensor_sizes, memory_pool, task_workers)
 
 
 class CudaTarget:
@@ -126,7 +128,9 @@ class CudaTarget:
             raise UnsupportedError("the CUDA kernels of squeeze-and-excitation have not been verified on a GPU")
         from timm_hdarts.backends.cuda.executable import CudaExecutable
 
-        return CudaExecutable(graph, images, get_precision_config(images.device.type), needs_input_grad, tensor_sizes)
+        precision = get_precision_config(images.device.type)
+        with pause_garbage_collection():
+            return CudaExecutable(graph, images, precision, needs_input_grad, tensor_sizes)
 
 
 def select_target(images: Tensor) -> Target:
