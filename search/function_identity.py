@@ -89,8 +89,6 @@ def _digest_value(value: Any, visited: dict[int, tuple[Any, str]], depth: int = 
 def _list_parts(value: Any) -> dict[str, Any]:
     """Returns, by name, the values that determine how `value` behaves."""
     match value:
-        case FunctionType(__wrapped__=wrapped) if value.__code__.co_filename.startswith(_LIBRARY_DIRECTORIES):
-            return {"function": wrapped}  # the decorator's own state may be a compiler's
         case FunctionType():
             return _list_function_parts(value)
         case MethodType():
@@ -122,11 +120,15 @@ def _list_parts(value: Any) -> dict[str, Any]:
 
 
 def _list_function_parts(function: FunctionType) -> dict[str, Any]:
-    code, variables = function.__code__, {}
+    code = function.__code__
+    is_library_code = code.co_filename.startswith(_LIBRARY_DIRECTORIES)
+    if is_library_code and hasattr(function, "__wrapped__"):
+        return {"function": function.__wrapped__}  # the decorator's own state may be a compiler's
+    variables = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable is not yet assigned
             variables[name] = cell.cell_contents
-    if code.co_filename.startswith(_LIBRARY_DIRECTORIES):  # its globals hold caches, and its code follows the version
+    if is_library_code:  # its globals hold caches, and its code follows the version
         parts: dict[str, Any] = {"code": code.co_qualname}
     else:
         parts = {"code": _read_code(function)}

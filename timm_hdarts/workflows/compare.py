@@ -115,7 +115,7 @@ def _load_run(path: Path) -> Run:
 
 
 def _identify_loss(loss: dict[str, Any], path: Path) -> dict[str, Any]:
-    """An earlier release stored no `values`, so only a top-level function or one call's seeds are known to be equal."""
+    """An earlier release stored no `values`, so a loss that may hold some equals only that of the same call."""
     if "values" in loss or (loss["name"].isidentifier() and "digest" in loss):
         return loss
     directory = path.resolve()

@@ -101,8 +101,11 @@ class _FitRun:
         self.is_resumed = stored_plan is not None
         self.resumed_training = self.training_directory.load_resumed_settings("train", context)
         resumed = self.resumed_training
-        if resumed is None and (self.search_directory.checkpoint_path.exists() or not self.genotype_path.exists()):
-            resumed = self.search_directory.load_resumed_settings("search", context)  # both runs share one holdout
+        if resumed is None and not self.genotype_path.exists():
+            resumed = self.search_directory.load_resumed_settings("search", context)
+        elif resumed is None:
+            resumed = self.search_directory.read_settings()
+        # The training takes the search's data version, because both must hold out the same images.
         self.dataset: DatasetSplits = options.open_dataset(data, get_data_version(resumed))
         self.plan = stored_plan or self._create_plan()
         self.clock_origin = start_time - self.plan.elapsed_seconds  # as if the earlier calls had just ended
