@@ -37,7 +37,7 @@ def create_archive_dataset(root, output_directory, archive_format="zip"):
 
 def write_png_copies(root, output_directory, convert=lambda image: image):
     for path in root.glob("*/*"):
-        (output_directory / path.parent.name).mkdir(exist_ok=True)
+        (output_directory / path.parent.name).mkdir(parents=True, exist_ok=True)
         with Image.open(path) as image:
             convert(image).save(output_directory / path.parent.name / f"{path.stem}.png")
     return output_directory

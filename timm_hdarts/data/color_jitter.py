@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from timm_hdarts.backends.runtime.settings import get_backend
+from timm_hdarts.utils.fork_safety import fork_lock
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
 STRENGTHS = (0.4, 0.4, 0.4, 0.2)  # the hue's is a fraction of a turn
@@ -36,10 +37,11 @@ def apply_color_jitter(images: Tensor, amounts: np.ndarray, orders: np.ndarray) 
         orders: Each image's permutation of the four operations.
     """
     if images.is_cpu and images.shape[3] == 3 and get_backend() == "fused":
-        from timm_hdarts.data.color_jitter_cpu import jitter_rgb_images  # it imports Numba
-
         output = np.empty(images.shape, np.float32)  # NumPy requests huge pages, which saves most page faults
-        jitter_rgb_images(images.flatten(1).numpy(), amounts, orders, output.reshape(len(images), -1))
+        with fork_lock:  # a fork during the compilation would leave Numba's lock held in the child
+            from timm_hdarts.data.color_jitter_cpu import jitter_rgb_images  # it imports Numba
+
+            jitter_rgb_images(images.flatten(1).numpy(), amounts, orders, output.reshape(len(images), -1))
         return torch.from_numpy(output)
     result = torch.empty(images.shape, device=images.device)
     source, destination = images.permute(0, 3, 1, 2), result.permute(0, 3, 1, 2)

@@ -15,7 +15,7 @@ _MAX_OPEN_ARCHIVES = 64
 _ROWS_PER_BATCH = 1000
 
 
-def read_stored_image(stored: dict[str, Any]) -> bytes:
+def read_stored_image(stored: dict[str, Any] | None) -> bytes:
     """Returns the content of an image file.
 
     Args:
@@ -23,6 +23,8 @@ def read_stored_image(stored: dict[str, Any]) -> bytes:
     """
     from datasets.utils.file_utils import xopen
 
+    if stored is None:
+        raise ValueError("its row has no image")
     if stored["bytes"] is not None:
         return stored["bytes"]
     if match := _LOCAL_ZIP_MEMBER.fullmatch(stored["path"]):  # `xopen` would parse the archive's index for each image
