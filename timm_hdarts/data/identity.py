@@ -55,7 +55,7 @@ def match_images(hashes: np.ndarray, record: np.ndarray) -> np.ndarray:
         hashes: One row of hashes for each image.
         record: The hashes of other images, in any shape.
     """
-    return np.isin(hashes, record).any(axis=1)
+    return np.asarray(np.isin(hashes, record).any(axis=1))
 
 
 def _hash_pixels(image: Image.Image, samples: np.ndarray | None) -> int:

@@ -76,9 +76,6 @@ def list_file_splits(path: Path, columns: ColumnNames) -> SplitLoaders:
     return table_sources.list_table_splits(path, columns)
 
 
-list_table_splits = list_file_splits
-
-
 def list_directory_splits(root: Path, columns: ColumnNames, data_version: int) -> SplitLoaders:
     """Class directories take precedence over label tables, unless `columns` names the image or label column."""
     if data_version == 1:

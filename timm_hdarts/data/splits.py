@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from timm_hdarts.data import layout, legacy, sources
+from timm_hdarts.data import layout, legacy, sources, table_sources
 from timm_hdarts.data.cache import compute_hashes, get_cache_directory
 from timm_hdarts.data.columns import ColumnNames
 from timm_hdarts.data.config import DATA_VERSION
@@ -36,8 +36,8 @@ class DatasetSplits:
     """The labeled splits of a dataset.
 
     Args:
-        data: An image directory, a label table, an .npz file, a CIFAR directory, a dataset name that timm knows, a
-            PyTorch or Hugging Face dataset, or a mapping of split names to such datasets.
+        data: An image directory or its ZIP archive, a label table, an .npz file, a CIFAR directory, a dataset name
+            that timm knows, a PyTorch or Hugging Face dataset, or a mapping of split names to such datasets.
         data_dir: The directory that holds or receives a named dataset.
         workers: The number of decoding threads, or None for the default.
         data_version: See `DATA_VERSION`.
@@ -155,7 +155,7 @@ class DatasetSplits:
                 datasets = {name: datasets[name] for name in sources.TIMM_SPLITS if name in datasets}
             return self._list_object_splits(datasets)
         if not self.is_named and self.root.suffix.lower() != ".npz":
-            return sources.list_table_splits(self.root, self.columns)
+            return sources.list_file_splits(self.root, self.columns)
         if self.columns.image or self.columns.label or self.columns.split not in (None, "none"):
             raise InputError(
                 f"{self.name} has no columns for --image-column, --label-column or --split-column to select"
@@ -186,14 +186,15 @@ class DatasetSplits:
     def _load_named_split(self, name: str) -> Subset:
         if self._has_unverified_splits:
             return sources.load_timm_split(self.name, self.data_dir, name)
+        role = parse_split_role(name)
         directories = {}
-        if self.root is not None and self.root.is_dir():
+        # A table may move images out of the training directory.
+        if self.root and self.root.is_dir() and not (role == "train" and table_sources.find_tables(self.root)):
             directories = {directory.lower(): self.root / directory for directory in list_directory(self.root)[0]}
         if name in directories and not any(self.columns):  # it needs no unambiguous layout around it
             path = directories[name] if self.data_version == 1 else layout.skip_repeated_name(directories[name])
-            if layout.has_training_classes(path) or not parse_split_role(name):
+            if layout.has_training_classes(path) or not role:
                 return layout.DirectorySplit(name, path).load(self.data_version)
-        role = parse_split_role(name)
         matches = (
             [name] if name in self._loaders else [x for x in self._loaders if role and parse_split_role(x) == role]
         )
