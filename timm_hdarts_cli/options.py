@@ -26,7 +26,7 @@ def _create_run_option(help: str, **kwargs: Any) -> Any:
 _DURATION: dict[str, Any] = {"parser": parse_duration, "metavar": "TIME"}
 
 Data = Annotated[
-    str, typer.Argument(help="An image directory, a label table, an .npz file or a dataset name such as torch/cifar10.")
+    str, typer.Argument(help="An image directory or .zip, a label table, an .npz file or a name such as torch/cifar10.")
 ]
 Model = Annotated[str, typer.Argument(help="A model directory, hf-hub:USER/REPO or a timm name.")]
 Out = Annotated[Path, typer.Option(help="The run directory. The same command resumes an unfinished run.")]

@@ -97,6 +97,11 @@ def test_classes_that_resemble_other_layouts_are_read(counts, files, classes, tm
         ({"a/{}": 1, "b/{}": 1, "c/{}": 1, "samples": 1}, {}, "could be splits or classes"),
         ({"a/cat": 3, "a/dog": 3, "b/cat": 1, "b/dog": 1, "c/cat": 1, "c/dog": 1}, {}, "could be splits or classes"),
         ({}, {"data/train-00000-of-00001.parquet": "", "README.md": ""}, "give hfds//.* as the data"),
+        (
+            {"{}": 2},
+            {"t.csv": "file,is_valid\na.jpg,True\nb.jpg,False\n"},
+            "assign images to splits, but names no file",
+        ),
         ({}, {"images.zip": ""}, r"Give .*images\.zip as the data"),
     ],
 )

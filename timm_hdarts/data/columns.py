@@ -9,7 +9,7 @@ from timm_hdarts.errors import InputError
 
 MAX_GRADES = 20  # a column with more distinct numbers, some of them fractional, holds measurements
 LABEL_COLUMN_NAME = re.compile(r"(labels?|class|category|target|diagnosis|dx|breed|species)([ _]?(name|id))?", re.I)
-FOLD_COLUMN_NAME = re.compile(r"(?i)(.*[ _-])?(k|cv)?folds?([ _-].*|id|\d*)|cv")
+FOLD_NAME = re.compile(r"(?i)(.*[ _-])?(k|cv)?folds?([ _-].*|id|\d*)|cv")
 BOOLEANS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 _SIZE_COLUMN_NAME = re.compile(r"(?i)(.*[ _-])?(width|height)")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
@@ -50,7 +50,7 @@ def choose_label_column(columns: Mapping[str, Sequence[Any]], owner: object) -> 
 
 def _may_hold_labels(name: str, values: Sequence[Any]) -> bool:
     distinct = set(values) - {"", None}
-    is_excluded = FOLD_COLUMN_NAME.fullmatch(name) or _SIZE_COLUMN_NAME.fullmatch(name) or is_measurement(distinct)
+    is_excluded = FOLD_NAME.fullmatch(name) or _SIZE_COLUMN_NAME.fullmatch(name) or is_measurement(distinct)
     return 1 < len(distinct) < len(values) and not is_excluded
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -167,4 +168,5 @@ def _contradicts_directories(table: Path, parent: Path, names: list[str]) -> boo
         if len(directories) == len(rows_by_stem[stem]) == 1
     ]
     directory_count = len({directory for directory, _ in matches})
-    return all(len({(directory, row[index]) for directory, row in matches}) > directory_count for index in columns)
+    pairs = [{(directory, unicodedata.normalize("NFC", row[x])) for directory, row in matches} for x in columns]
+    return all(len(column_pairs) > directory_count for column_pairs in pairs)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from timm_hdarts.data.columns import BOOLEANS, FOLD_COLUMN_NAME, LABEL_COLUMN_NAME, ColumnNames
+from timm_hdarts.data.columns import BOOLEANS, FOLD_NAME, LABEL_COLUMN_NAME, ColumnNames
 from timm_hdarts.data.split_names import UNSPLIT_NAME, is_split_name, parse_split_role
 from timm_hdarts.data.subset import format_names
 from timm_hdarts.errors import InputError
@@ -42,12 +42,12 @@ def read_split_columns(
         cells[name] = tuple(splits.get(value, "") for value in columns[name])
     if len({cells[name] for name in found if not _FLAG_NAME.fullmatch(name)}) > 1:
         raise InputError(f"the columns {format_names(found)} of {owner} differ; name one with --split-column, or none")
-    priority = {UNSPLIT_NAME: 0, "train": 1, "val": 3, "test": 4}
+    priority = {UNSPLIT_NAME: 0, "train": 1, "val": 3, "test": 4}  # a row is trained on only if all columns agree
     return found, [max(row, key=lambda split: priority.get(split, 2)) for row in zip(*cells.values(), strict=True)]
 
 
 def _may_hold_splits(name: str, values: set[str], has_labels: bool) -> bool:
-    is_named = _SPLIT_COLUMN_NAME.fullmatch(name) or (FOLD_COLUMN_NAME.fullmatch(name) and "-1" in values)
+    is_named = _SPLIT_COLUMN_NAME.fullmatch(name) or (FOLD_NAME.fullmatch(name) and "-1" in values)
     if not 0 < len(values) <= MAX_SPLITS:
         return bool(values and is_named)
     roles = {parse_split_role(value) for value in values if is_split_name(value)}

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import unicodedata
 from collections.abc import Container, Sequence
 
 from timm_hdarts.errors import InputError
@@ -17,6 +18,7 @@ _SPLIT_WORD = re.compile(rf"({'|'.join(TRAIN_NAMES + EVAL_NAMES)})(?:set|data|da
 
 def parse_split_word(name: str) -> str | None:
     """Returns the one word of `TRAIN_NAMES` or `EVAL_NAMES` in a name such as train_set, seg_test or TestData."""
+    name = unicodedata.normalize("NFKC", name)
     tokens = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     words = [match[1] for token in tokens if (match := _SPLIT_WORD.fullmatch(token))]
     return words[0] if len(words) == 1 else None
@@ -24,7 +26,7 @@ def parse_split_word(name: str) -> str | None:
 
 def is_split_name(name: str) -> bool:
     """Returns whether `name` holds nothing but a split word, as test_set and val2017 do and test_tube does not."""
-    return bool(_SPLIT_WORD.fullmatch(re.sub(r"[\W\d_]", "", name.lower())))
+    return bool(_SPLIT_WORD.fullmatch(re.sub(r"[\W\d_]", "", unicodedata.normalize("NFKC", name).lower())))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from timm_hdarts.data.columns import ColumnNames, find_named_column
 from timm_hdarts.data.layout_checks import exclude_masks
 from timm_hdarts.data.readers.image_folder import list_all_images, list_directory
-from timm_hdarts.data.readers.image_index import ImageIndex
+from timm_hdarts.data.readers.image_index import ImageIndex, has_image_extension
 from timm_hdarts.data.readers.table import LabelTable
 from timm_hdarts.data.readers.table_labels import read_labels
-from timm_hdarts.data.readers.table_rows import list_tables, read_rows
+from timm_hdarts.data.readers.table_rows import SAMPLED_ROWS, list_tables, read_rows
 from timm_hdarts.data.readers.table_splits import join_tables, load_table_split
-from timm_hdarts.data.split_names import UNSPLIT_NAME, parse_split_role
+from timm_hdarts.data.split_names import UNSPLIT_NAME, is_split_name, parse_split_role
 from timm_hdarts.data.subset import Subset
 from timm_hdarts.errors import InputError
 from timm_hdarts.utils.logging import logger
@@ -86,11 +87,21 @@ def read_tables(
     for table in (LabelTable(path, index, columns, has_labels) for path in paths):
         if table.columns:
             tables.append(table)
+        elif has_labels and columns.split != "none" and _lists_images_with_splits(table.path):
+            raise InputError(
+                f"{table.path} seems to assign images to splits, but names no file below {root}. Correct its paths and "
+                "extensions, or pass --split-column none"
+            )
         elif table.role and (count := sum(1 for _ in read_rows(table.path, bool))):
             logger.warning(f"{table.path} names no image below {root}, so its {count:,} line(s) are not used")
     if tables and columns.split not in (None, "none"):
         find_named_column(str(columns.split), [name for table in tables for name in table.columns], tables[0].path)
     return tables
+
+
+def _lists_images_with_splits(path: Path) -> bool:
+    cells = {cell for row in islice(read_rows(path, has_image_extension), SAMPLED_ROWS) for cell in row.cells}
+    return any(map(has_image_extension, cells)) and any(is_split_name(cell.removeprefix("is")) for cell in cells)
 
 
 def _create_loaders(root: Path, splits: dict[str, dict[str, str]]) -> SplitLoaders:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -54,7 +55,7 @@ def _fold_case(name: str) -> str:
 
 
 def _list_suffixes(path: str) -> list[str]:
-    """The suffixes have no extension. A number has no leading zeros, because spreadsheets drop them."""
+    """The suffixes have no extension. Spreadsheets drop the leading zeros of a number, and pandas may append .0."""
     *directories, stem = _fold_case(path.rpartition(".")[0] if has_image_extension(path) else path).split("/")
-    components = [*directories, stem.lstrip("0") or "0" if stem.isdigit() else stem]
+    components = [*directories, re.sub(r"^0*([1-9]\d*|0)(\.0)?$", r"\1", stem)]
     return ["/".join(components[start:]) for start in range(len(components))]

@@ -6,7 +6,7 @@ import unicodedata
 from itertools import chain, islice
 from pathlib import Path
 
-from timm_hdarts.data.columns import LABEL_COLUMN_NAME, ColumnNames, find_named_column
+from timm_hdarts.data.columns import FOLD_NAME, LABEL_COLUMN_NAME, ColumnNames, find_named_column
 from timm_hdarts.data.readers.image_index import ImageIndex, has_image_extension
 from timm_hdarts.data.readers.table_rows import SAMPLED_ROWS, Row, read_rows
 from timm_hdarts.data.split_columns import read_split_columns
@@ -18,7 +18,7 @@ MULTI_LABEL = "multi-label data is not supported"
 _IMAGE_COLUMN_NAME = re.compile(r"(?i).*(image|img|file|path|photo|picture).*|id|name")
 _ROW_NUMBER_COLUMN_NAME = re.compile(r"(?i)\(\d+\)|unnamed: \d+|index|#")
 _HEADER_CELLS = ("image", "img", "file", "photo", "picture")  # a file such as image.png matches them too
-_ID = re.compile(r"(?!(V|X|Var|Column)1$)\S*\d\S*")  # R and spreadsheets name a first column V1 or Column1
+_ID = re.compile(r"(?s)(?!(V|X|Var|Column ?)1$|Unnamed:).*\d.*")  # R, spreadsheets and pandas number their columns
 # pandas writes the integers of a column with gaps as 1.0, and numpy.savetxt writes 1.000000000000000000e+00.
 _FLOAT = re.compile(r"-?\d+[.,]0+|-?\d(\.\d+)?[eE]\+0\d")
 
@@ -50,7 +50,7 @@ class LabelTable:
         unused = {self.image_column, *filter(_ROW_NUMBER_COLUMN_NAME.fullmatch, titles)}
         others = {name: cells for name, cells in self.columns.items() if name not in unused}
         self.split_columns, splits = read_split_columns(others, names, has_labels, path, self._find_directory_roles)
-        self.other_columns = {name: cells for name, cells in others.items() if name not in self.split_columns}
+        self.other_columns = {x: others[x] for x in others if not (x in self.split_columns or FOLD_NAME.fullmatch(x))}
         splits = splits if splits and not (self.role and set(splits) == {"train"}) else [UNSPLIT_NAME] * len(rows)
         self.splits = [self.role if self.role and split == UNSPLIT_NAME else split for split in splits]
         for row, (_, cells) in enumerate(rows if self.split_columns or not has_labels else []):
@@ -96,6 +96,8 @@ def _find_header(rows: list[Row], matches: list[list[list[str]]]) -> tuple[list[
     if (index := max(headers, key=lambda i: (widths[i], i), default=None)) is not None:
         header = rows[index].cells
         shared = {x for _, row in rows[start:] if row != header for x, y in zip(header, row, strict=False) if x == y}
-        if not any(cell.isalpha() for cell in shared) or any(map(LABEL_COLUMN_NAME.fullmatch, header)):
+        # A value that recurs in its column is data, except for the numbers that name one-hot columns.
+        is_data = any(map(str.isalpha if _IMAGE_COLUMN_NAME.fullmatch(cells[index]) else bool, shared))
+        if not is_data or any(map(LABEL_COLUMN_NAME.fullmatch, header)):
             return header, index + 1
     return [], next((i for i in widths if widths[i] > 1), start)

@@ -48,7 +48,6 @@ def _find_columns(table: LabelTable, name: str | None, first: list[str], classes
     if name:
         return [columns.find_named_column(name, list(table.columns), table.path)]
     found = {x: cells for x, cells in table.other_columns.items() if any(cells) or x in named}
-    found = {x: cells for x, cells in found.items() if not columns.FOLD_COLUMN_NAME.fullmatch(x)}
     flags = [x for x, cells in found.items() if set(map(str.lower, cells)) <= {"", *columns.BOOLEANS}]
     flags = [x for x in flags if x in classes or not classes]
     if len(flags) > 1 and table.header and (classes or not named):

@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from timm_hdarts.data.labels import encode_labels
@@ -24,7 +23,7 @@ def load_table_split(name: str, root: Path, label_by_path: dict[str, str]) -> Su
     return Subset.from_reader(reader, name)
 
 
-def join_tables(tables: Sequence[tuple[LabelTable, list[str]]], known: dict[str, str]) -> dict[str, dict[str, str]]:
+def join_tables(tables: list[tuple[LabelTable, list[str]]], known: dict[str, str]) -> dict[str, dict[str, str]]:
     """Returns the label of each path by split, from tables with their labels and the `known` training images."""
     label_by_path = dict(known)
     classes = frozenset([*known.values(), *(x for _, labels in tables for x in set(labels) if not is_split_name(x))])
@@ -39,8 +38,7 @@ def join_tables(tables: Sequence[tuple[LabelTable, list[str]]], known: dict[str,
             for row, path in _match_rows(table, rows, labels, classes).items():
                 if (label := labels[row]) and (other := label_by_path.setdefault(path, label)) != label:
                     raise table.create_error(row, f"{path!r} has the labels {other!r} and {label!r}; {MULTI_LABEL}")
-                if path not in ignored:
-                    members[split].add(path)
+                members[split] |= {path} - ignored
     unsplit = members.pop(UNSPLIT_NAME, set()).difference(*members.values())
     common_directory = os.path.commonprefix(list(unsplit)).rpartition(os.sep)[0]  # noqa: RUF071 - paths may be absolute
     for path in unsplit:
