@@ -35,7 +35,7 @@ class ImageIndex:
     def _match_cell(self, cell: str) -> tuple[str, list[str]]:
         """Returns the leading directories of `cell` that are not below the root, and the files that the rest names."""
         name = posixpath.basename(cell)
-        for depth, suffix in enumerate(_list_suffixes(cell)):
+        for depth, suffix in enumerate(_list_suffixes(cell[:4096])):  # PATH_MAX, which bounds the time on long text
             paths = self._paths_by_suffix.get(suffix, [])
             paths = [x for x in paths if not has_image_extension(name) or _fold_case(Path(x).name) == _fold_case(name)]
             if paths := [path for path in paths if not depth or path.count(os.sep) == suffix.count("/")]:
