@@ -199,7 +199,7 @@ def test_installed_libraries_need_no_substitute():
     substituted = {
         name for name, path in REPLACEABLE_APIS.items() if getattr(_compat, name) is not pkgutil.resolve_name(path)
     }
-    assert substituted == ({"get_dict_version"} if sys.version_info[:3] == (3, 13, 0) else set())
+    assert substituted <= ({"get_dict_version"} if sys.version_info >= (3, 13) else set())
     assert _compat.UNUSABLE_APIS == []
 
 

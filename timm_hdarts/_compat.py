@@ -109,7 +109,7 @@ def _probe_dict_version(get_version: Callable[[dict[str, Any]], object]) -> bool
 
     module = ProbeModule()
     attributes = vars(module)
-    mutations = [
+    mutations: list[Callable[[], object]] = [
         module.eval,
         module.train,
         partial(setattr, module, "value", 1),
@@ -268,10 +268,10 @@ class _FeatureGetter(nn.ModuleDict):
         self.out_indices = model.prune_intermediate_layers(out_indices) if prune else out_indices
         self.feature_info = FeatureInfo(model.feature_info, self.out_indices)
         self.output_fmt = output_fmt
-        self.add_module("model", model)
+        self.model: nn.Module = model
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        self["model"].set_grad_checkpointing(enable)  # type: ignore[operator]
+        self.model.set_grad_checkpointing(enable)  # type: ignore[operator]
 
 
 def _probe_feature_indices(function: Callable[..., Any]) -> bool:
