@@ -85,11 +85,12 @@ def save_constant_model(directory, class_count, predicted_index, classes=None):
 
 
 @pytest.mark.parametrize("has_names", [True, False])
-def test_imagenet_model_lists_only_the_classes_with_images(has_names, tmp_path):
+def test_imagenet_model_lists_only_the_classes_with_images(has_names, tmp_path, caplog):
     model = save_constant_model(tmp_path / "model", 1000, 217, ImageNetInfo().label_names() if has_names else None)
     accuracy = api.evaluate(model, write_images(tmp_path / "data", {"n01440764": 1, "n02102040": 3}))
     assert [(entry.name, entry.top1) for entry in accuracy.per_class] == [("n01440764", 0), ("n02102040", 100)]
     assert accuracy.confusion_matrix == [[0, 1], [0, 3]]
+    assert "4 images ('n01440764' 1, 'n02102040' 3)" in caplog.text
     with pytest.raises(InputError, match=r"cannot be matched.*WordNet IDs"):
         api.evaluate(model, write_images(tmp_path / "numbered", {"0": 1, "1": 1}))
 

@@ -58,7 +58,7 @@ class Subset:
 
     def format_class_counts(self) -> str:
         counts = np.bincount(self.labels, minlength=len(self.classes))
-        entries = [f"{name!r} {count:,}" for name, count in zip(self.classes, counts, strict=True)]
+        entries = [f"{name!r} {count:,}" for name, count in zip(self.classes, counts, strict=True) if count]
         return f"{self.name}: {len(self):,} images ({_join_truncated(entries, MAX_LISTED_CLASSES)})"
 
 
