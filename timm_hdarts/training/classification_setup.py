@@ -17,6 +17,7 @@ from timm_hdarts.data.affine_augmentation import CROP_PCT, MAX_LOW_RESOLUTION, A
 from timm_hdarts.data.augmentation import Augmentation
 from timm_hdarts.data.cache import PreprocessedDataset, estimate_median_size, preprocess_dataset
 from timm_hdarts.data.config import MAX_CACHED_SIZE, DataConfig
+from timm_hdarts.data.identity import match_images
 from timm_hdarts.data.splits import DEFAULT_HOLDOUT, HOLDOUT_NAME, DatasetSplits
 from timm_hdarts.data.subset import Subset
 from timm_hdarts.errors import InputError, WeightsError
@@ -25,7 +26,7 @@ from timm_hdarts.models.io import get_class_names, load_model
 from timm_hdarts.models.network import HdartsNet
 from timm_hdarts.models.registry import suggest_model
 from timm_hdarts.training.config import Settings, require_choice, require_holdout
-from timm_hdarts.training.leakage import log_excluded_images
+from timm_hdarts.training.leakage import is_copy_of_training, log_excluded_images
 from timm_hdarts.training.recipes import AFFINE_POLICIES, CUSTOM_RECIPE_NAME, RECIPES, Recipe, create_imagenet_recipe
 from timm_hdarts.training.schema import deserialize_recipe
 from timm_hdarts.utils.logging import logger
@@ -181,18 +182,16 @@ def prepare_data(
         keep_training = config.is_cacheable and not augmentation.resized_crop
     training = preprocess_dataset(splits[0], training_config, keep_training, dataset.workers)
     validation_config = replace(config, bit_depth=training.config.bit_depth)
-    validation = preprocess_dataset(splits[1], validation_config, keep_validation, dataset.workers)
+    validation = preprocess_dataset(
+        splits[1], validation_config, keep_validation, dataset.workers, shares_bit_depth=False
+    )
     name, image_count = validation.subset.name, len(validation.subset)
-    if (
-        name != HOLDOUT_NAME
-        and dataset.data_version > 1
-        and np.isin(validation.fingerprints, training.fingerprints).all()
-    ):
+    if name != HOLDOUT_NAME and is_copy_of_training(validation, training, dataset.data_version):
         logger.warning(f"all {image_count:,} {name} images are also training images, so others are held out instead.")
         splits = load_splits(dataset, DEFAULT_HOLDOUT, limit)
         return prepare_data(dataset, splits, config, augmentation, limit, pretrained_fingerprints)
-    seen_fingerprints = np.union1d(training.fingerprints, pretrained_fingerprints)
-    indices = np.flatnonzero(~np.isin(validation.fingerprints, seen_fingerprints))
+    seen_fingerprints = np.union1d(training.hashes, pretrained_fingerprints)
+    indices = np.flatnonzero(~match_images(validation.hashes, seen_fingerprints))
     if not len(indices):
         logger.warning(f"the model is trained on all {image_count:,} {name} images, so its accuracy will be inflated.")
         return TrainingData(training, validation, np.arange(image_count), SEEN_SPLIT_NAME, seen_fingerprints)
