@@ -3,12 +3,18 @@
 import shutil
 
 import pytest
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 from tests import runners
+from tests.data.test_identity import write_png_copies
 from tests.helpers import write_images
 from timm_hdarts import InputError, api
+from timm_hdarts.data.cache import preprocess_dataset
+from timm_hdarts.data.config import DataConfig
 from timm_hdarts.data.splits import DatasetSplits
 from timm_hdarts.models.io import TRAINING_RECORD_NAME, load_model_metadata
+from timm_hdarts.training.leakage import is_copy_of_training
 
 SETTINGS = {"recipe": "fast", "epochs": 1}
 
@@ -23,7 +29,7 @@ def fine_tune(model, data, output_directory, **settings):
 
 @pytest.fixture
 def unsplit_run(tmp_path):
-    data = write_images(tmp_path / "data", {"a": 40, "b": 40})
+    data = write_images(tmp_path / "data", {"a": 40, "b": 40}, suffix="jpg")
     return data, runners.run_command("train", data, tmp_path / "run", SETTINGS)
 
 
@@ -47,6 +53,19 @@ def test_eval_on_training_directory_scores_the_holdout(has_record, unsplit_run, 
     assert (accuracy.top1, accuracy.images) == (metrics["val_top1"], metrics["val_images"])
     assert accuracy.excluded_images == 80 - accuracy.images and f"{accuracy.excluded_images} of the 80" in caplog.text
     assert api.evaluate(outcome.result, data, split="all").images == 80
+
+
+def test_training_images_are_excluded_through_other_readers(unsplit_run, tmp_path):
+    data, outcome = unsplit_run
+    for other in (ImageFolder(data, transforms.Resize(10)), write_png_copies(data, tmp_path / "copies")):
+        assert api.evaluate(outcome.result, other).images == outcome.metrics[-1]["val_images"]
+
+
+def test_png_copy_of_jpeg_split_is_a_copy_from_data_version_4_on(tmp_path):
+    write_png_copies(write_images(tmp_path / "train", {"a": 2, "b": 2}, suffix="jpg"), tmp_path / "val")
+    splits = DatasetSplits(tmp_path).load_training_and_validation()
+    training, validation = (preprocess_dataset(subset, DataConfig((3, 4, 4)), False) for subset in splits)
+    assert [is_copy_of_training(validation, training, version) for version in (1, 3, 4)] == [False, False, True]
 
 
 def test_fine_tuning_excludes_images_of_all_earlier_runs(unsplit_run, tmp_path):

@@ -5,19 +5,25 @@ import json
 import shutil
 from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 import timm
 import torch
 from safetensors.torch import load_file
+from torchvision.datasets import ImageFolder
 
 from tests import runners
-from tests.helpers import FIXTURES, PUBLISHED, assert_same_run
+from tests.helpers import FIXTURES, PUBLISHED, assert_same_run, write_images
 from timm_hdarts import api, load_genotype
+from timm_hdarts.data.splits import DatasetSplits
 from timm_hdarts.genotype.loading import load_builtin_genotypes
 from timm_hdarts.optim.weight_optimizer import MuonSettings
 from timm_hdarts.training import schema
+from timm_hdarts.training.distributed import DistributedContext
 from timm_hdarts.training.migrations import SETTINGS_MIGRATIONS, migrate
 from timm_hdarts.training.recipes import RECIPES, Recipe
+from timm_hdarts.workflows.candidates import load_candidates
+from timm_hdarts.workflows.selection_images import split_selection_images
 
 # Other cells need another name. The published ones are compared with their sources in test_models.py.
 FIXED_CELLS = {"hdarts_quick": "87873d9e621df8b5", "xnas": "13715bf03e4fcafc"}
@@ -28,6 +34,13 @@ def stored(tmp_path):
     for archive in FIXTURES.glob("format*.zip"):
         shutil.unpack_archive(archive, tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def jpeg_runs(tmp_path):
+    """Runs of data version 3 on JPEG files without splits. `indices.json` has the images that their release chose."""
+    shutil.unpack_archive(FIXTURES / "data_version3.zip", tmp_path)
+    return tmp_path, json.loads((tmp_path / "indices.json").read_text())
 
 
 def flatten_floats(directory):
@@ -71,6 +84,40 @@ def test_stored_run_finishes_with_the_weights_of_its_release(name, command, data
     initial, expected = flatten_floats(stored / name), load_file(FIXTURES / "final_weights.safetensors")[name]
     assert len(runners.run_command(command, stored / data, stored / name, settings).metrics) == 2
     assert (flatten_floats(stored / name) - expected).norm() < 0.05 * (expected - initial).norm()
+
+
+def test_runs_on_jpeg_files_resume_with_their_own_holdout(jpeg_runs):
+    """A run refuses to resume unless the digests of its training and validation images are the stored ones."""
+    root, indices = jpeg_runs
+    assert DatasetSplits(root / "images").load_training()[1].indices.tolist() != indices["holdout"]
+    outcome = runners.run_command("train", root / "images", root / "train", {"recipe": "fast", "channels": 2})
+    assert outcome.metrics[-1]["val_images"] == len(indices["holdout"])
+    settings = api.SelectSettings(depth=5, channels=2, epochs=2, batch_size=8, repeats=1, holdout=0.3)
+    outcome = api.select(root / "images", [root / "search/genotype.json"], root / "select", settings)
+    assert outcome.metrics[0]["images"] == indices["scored_count"]
+
+
+def test_new_selection_avoids_the_images_of_a_search_without_a_record(jpeg_runs):
+    root, indices = jpeg_runs
+    candidates = load_candidates([root / "search"])
+    images = split_selection_images(
+        DatasetSplits(root / "images"), candidates, 0.2, DistributedContext(torch.device("cpu"))
+    )
+    assert not images.warnings and not np.isin(images.scored.indices, indices["searched"]).any()
+
+
+def test_record_of_jpeg_file_hashes_excludes_training_images(jpeg_runs):
+    root, indices = jpeg_runs
+    settings = api.TrainSettings(pretrained=True, recipe="fast", epochs=1, holdout=0.5)
+    tuned = api.train(root / "model", write_images(root / "other", {"a": 4, "b": 4}), root / "tuned", settings).result
+    for model in (root / "model", tuned):
+        for data in (root / "images", ImageFolder(root / "images")):
+            assert api.evaluate(model, data).images == len(indices["holdout"])
+    unseen_holdout = np.intersect1d(DatasetSplits(root / "images").load_training(0.5)[1].indices, indices["holdout"])
+    outcome = api.train(root / "model", root / "images", root / "tuned_again", settings)
+    assert outcome.metrics[-1]["val_images"] == len(unseen_holdout) > 0
+    (root / "model/training_images.npz").unlink()  # as after a download from the Hub
+    assert api.evaluate(root / "model", root / "images").images == len(indices["holdout"])
 
 
 def test_migration_keeps_the_schedule_and_augmentation_of_format_1(stored):
