@@ -31,7 +31,17 @@ def test_custom_recipe_is_recorded_and_checked_on_resume(images, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "field", [{"lr": -1}, {"drop_path": 1}, {"lr_decay": "step"}, {"epochs": 0}, {"muon": True}, {"cutout": "half"}]
+    "field",
+    [
+        {"lr": -1},
+        {"drop_path": 1},
+        {"lr_decay": "step"},
+        {"epochs": 0},
+        {"muon": True},
+        {"cutout": "half"},
+        {"optimizer": "adam"},
+        {"linear_probe": "no"},
+    ],
 )
 def test_invalid_recipe_field_is_named(field):
     with pytest.raises(InputError, match=f"^{next(iter(field))} must be"):

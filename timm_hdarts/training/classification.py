@@ -24,6 +24,7 @@ from timm_hdarts.training.distillation import Distiller
 from timm_hdarts.training.distributed import DistributedContext, init_distributed
 from timm_hdarts.training.evaluation import Validator
 from timm_hdarts.training.leakage import find_training_fingerprints
+from timm_hdarts.training.linear_probe import initialize_classifier
 from timm_hdarts.training.run_directory import RunDirectory
 from timm_hdarts.training.schema import TRAIN_OPTION_KEYS, EpochMetrics, get_data_version, serialize_recipe
 from timm_hdarts.training.step import TrainingStep
@@ -73,9 +74,6 @@ class ClassificationTask(Task):
         splits = setup.load_splits(dataset, settings.holdout, settings.limit)
         self.classes = splits[0].classes
         self.model, weights_digest = setup.create_model(model, settings, self.classes)
-        parameter_count = sum(
-            x.numel() for name, x in self.model.named_parameters() if not name.startswith("aux_head.")
-        )
         self.recipe_name, recipe = setup.resolve_recipe(settings, self.model, resumed)
         self.model, self.recipe = setup.add_drop_path(model, self.model, recipe)
         if self.recipe.aux_weight:
@@ -90,22 +88,43 @@ class ClassificationTask(Task):
         self.data = setup.prepare_data(dataset, splits, config, self.affine or self.augmentation, settings.limit, seen)
         self.config = replace(config, bit_depth=self.data.training.config.bit_depth)
         self._create_loaders(settings, options)
-        self._create_step(settings, teacher)
         self.settings = self._serialize_settings(settings, weights_digest, teacher, resumed)
+        self._teacher = teacher
+        self._precision = settings.precision
+        self._is_resumed = resumed is not None
+
+    def prepare_steps(self) -> None:
+        self._create_step()
+        parameter_count = sum(
+            x.numel() for name, x in self.model.named_parameters() if not name.startswith("aux_head.")
+        )
         logger.info(
             f"Training {self.settings['model']} ({parameter_count / 1e6:.2f}M parameters) with the {self.recipe_name} "
             f"recipe on {len(self.data.training.subset):,} images of {len(self.classes)} classes, at "
-            f"{self.settings['img_size']} px, on {context.device}."
+            f"{self.settings['img_size']} px, on {self.context.device}."
         )
+        if self._is_resumed:  # the checkpoint holds the classifier
+            return
+        if self.recipe.linear_probe and not setup.has_pretrained_classifier(self.model, self.classes):
+            initialize_classifier(
+                self.model,
+                self.loader,
+                self.config.input_size[1:],
+                self.sampler.local_batch_size,
+                self.recipe,
+                self.context,
+                self._precision,
+            )
 
-    def _create_step(self, settings: TrainSettings, teacher: Teacher | None) -> None:
+    def _create_step(self) -> None:
         self.modules, self.distiller = nn.ModuleDict({"model": self.model}), None
-        if teacher:  # only the affine augmentation can be applied to feature maps
-            targets = teacher.load_targets(self.data.training, self.affine is not None, self.loader.workers)
-            torch.manual_seed(derive_seed(settings.seed))  # whether or not the targets were cached
+        if self._teacher:  # only the affine augmentation can be applied to feature maps
+            targets = self._teacher.load_targets(self.data.training, self.affine is not None, self.loader.workers)
+            self._teacher = None  # frees its weights
+            torch.manual_seed(derive_seed(self.seed))  # whether or not the targets were cached
             self.modules["distiller"] = self.distiller = Distiller(self.model, self.config.input_size, targets)
         self.modules.to(self.context.device)
-        self.step = TrainingStep(self.model, self.recipe, self.context, settings.precision, self.distiller)
+        self.step = TrainingStep(self.model, self.recipe, self.context, self._precision, self.distiller)
         self.optimizers = self.step.optimizer.optimizers
 
     def _create_loaders(self, settings: TrainSettings, options: RunOptions) -> None:

@@ -27,7 +27,15 @@ from timm_hdarts.models.network import HdartsNet
 from timm_hdarts.models.registry import suggest_model
 from timm_hdarts.training.config import Settings, require_choice, require_holdout
 from timm_hdarts.training.leakage import is_copy_of_training, log_excluded_images
-from timm_hdarts.training.recipes import AFFINE_POLICIES, CUSTOM_RECIPE_NAME, RECIPES, Recipe, create_imagenet_recipe
+from timm_hdarts.training.migrations import restore_option_defaults
+from timm_hdarts.training.recipes import (
+    AFFINE_POLICIES,
+    CUSTOM_RECIPE_NAME,
+    RECIPES,
+    Recipe,
+    create_finetune_recipe,
+    create_imagenet_recipe,
+)
 from timm_hdarts.training.schema import deserialize_recipe
 from timm_hdarts.utils.logging import logger
 
@@ -84,21 +92,32 @@ def create_model(model: str | os.PathLike[str], settings: TrainSettings, classes
     return network, digest
 
 
+def has_pretrained_classifier(network: Any, classes: list[str]) -> bool:
+    """Returns whether `create_model` keeps the classifier of a pretrained `network` for `classes`."""
+    return get_class_names(network) in ([], classes) and network.pretrained_cfg.get("num_classes") == len(classes)
+
+
 def resolve_recipe(settings: TrainSettings, network: Any, resumed: dict[str, Any] | None) -> tuple[str, Recipe]:
     """Returns the recipe and its name. `resumed` holds the settings of the run to resume, if any."""
     # A teacher's feature maps supervise the stage that the auxiliary head would.
     overrides: dict[str, Any] = {} if isinstance(network, HdartsNet) and not settings.teacher else {"aux_weight": 0.0}
+    if not settings.pretrained:  # random weights have neither useful embeddings nor running statistics
+        overrides |= {"linear_probe": False, "freeze_batch_norm": False}
     if isinstance(settings.recipe, Recipe):
         return CUSTOM_RECIPE_NAME, replace(settings.override_recipe(settings.recipe), **overrides)
-    default_name = "cifar" if resolve_model_data_config(network)["input_size"][-1] <= MAX_CACHED_SIZE else "imagenet"
+    _, height, width = resolve_model_data_config(network)["input_size"]
+    default_name = "cifar" if width <= MAX_CACHED_SIZE else "imagenet"
     name = settings.recipe or ("finetune" if settings.pretrained else "compact" if settings.teacher else default_name)
     recipe = (
         create_imagenet_recipe(settings.batch_size) if name == "imagenet" and settings.batch_size else RECIPES[name]
     )
-    recipe = settings.override_recipe(recipe)
+    if name == "finetune":
+        has_cifar_stem = isinstance(network, HdartsNet) and network.stem_kind == "cifar"
+        recipe = create_finetune_recipe(has_cifar_stem, is_square=height == width or settings.img_size is not None)
     if resumed and resumed.get("recipe") == name:  # a run keeps the values of its recipe that no option sets
+        recipe = restore_option_defaults(recipe, resumed)
         recipe = replace(deserialize_recipe(resumed), epochs=recipe.epochs, batch_size=recipe.batch_size, lr=recipe.lr)
-    return name, replace(recipe, **overrides)
+    return name, replace(settings.override_recipe(recipe), **overrides)
 
 
 def add_drop_path(model: str | os.PathLike[str], network: Any, recipe: Recipe) -> tuple[Any, Recipe]:

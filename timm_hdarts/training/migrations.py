@@ -4,10 +4,12 @@ A migration gives each new key the value under which the run computes what it di
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from timm_hdarts.data.readers.base import disambiguate_class_names
 from timm_hdarts.errors import HdartsError
+from timm_hdarts.training.recipes import Recipe
 from timm_hdarts.training.schema import RUN_FORMAT
 
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
@@ -33,9 +35,29 @@ def _migrate_settings_from_2(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | space | {"method": "paper"} | dict.fromkeys(("holdout", "budget", "architecture_loss", "recipe"))
 
 
+def _migrate_settings_from_3(settings: dict[str, Any]) -> dict[str, Any]:
+    recipe_values = {"optimizer": "sgd", "linear_probe": False, "freeze_batch_norm": False}
+    if settings["command"] == "train":
+        return settings | recipe_values
+    if settings["command"] == "search" and settings["recipe"]:
+        return settings | {"recipe": settings["recipe"] | recipe_values}
+    return settings
+
+
 # By the format that they upgrade from.
-SETTINGS_MIGRATIONS: dict[int, Migration] = {1: _migrate_settings_from_1, 2: _migrate_settings_from_2}
-CHECKPOINT_MIGRATIONS: dict[int, Migration] = {1: dict, 2: dict}  # only the key `format` changed
+SETTINGS_MIGRATIONS: dict[int, Migration] = {
+    1: _migrate_settings_from_1,
+    2: _migrate_settings_from_2,
+    3: _migrate_settings_from_3,
+}
+CHECKPOINT_MIGRATIONS: dict[int, Migration] = {1: dict, 2: dict, 3: dict}  # only the key `format` changed
+
+
+def restore_option_defaults(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Returns the named `recipe` with the default epochs, batch size and rate of the release that wrote `settings`."""
+    if settings["recipe"] == "finetune" and settings["optimizer"] == "sgd":  # up to format 3
+        return replace(recipe, epochs=20, batch_size=64, lr=0.01)
+    return recipe
 
 
 def migrate(stored: dict[str, Any], migrations: Mapping[int, Migration], name: object) -> dict[str, Any]:

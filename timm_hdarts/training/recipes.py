@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from timm_hdarts.data.trivial_augment import MAX_TRANSLATION
 from timm_hdarts.errors import InputError, require_range
 from timm_hdarts.optim.schedules import Decay, compute_decay_factor, compute_warmup_factor
-from timm_hdarts.optim.weight_optimizer import MuonSettings
+from timm_hdarts.optim.weight_optimizer import MuonSettings, OptimizerName
 
 AFFINE_POLICIES = ("affine", "affine_cutmix")
 MAX_EPOCHS = 100_000
@@ -22,7 +22,7 @@ class Recipe:
         epochs: The number of passes over the training images.
         batch_size: The images per step, over all processes.
         lr: The peak learning rate.
-        weight_decay: SGD's weight decay, on every weight that it updates.
+        weight_decay: The weight decay of `optimizer`, on every weight that it updates.
         lr_decay: The shape of the decay from `lr` to `final_lr`.
         final_lr: The learning rate at the end of the run.
         warmup_fraction: The fraction of the run over which the learning rate rises linearly.
@@ -35,6 +35,9 @@ class Recipe:
         muon: The settings of Muon, which then updates the dense convolutions and hidden linear layers.
         auto_augment: "trivial" for TrivialAugment, or one of `AFFINE_POLICIES`, which replace the crop.
         max_translation: TrivialAugment's largest translation in pixels, or None for the image's side.
+        optimizer: "sgd", or "relative_adamw", whose rate for a tensor is `lr` times its initial root mean square.
+        linear_probe: Whether the new classifier of a pretrained model starts as a linear probe of its embeddings.
+        freeze_batch_norm: Whether the BatchNorm layers of a pretrained model keep and use their running statistics.
     """
 
     epochs: int
@@ -53,6 +56,9 @@ class Recipe:
     muon: MuonSettings | None = None
     auto_augment: Literal["trivial", "affine", "affine_cutmix"] | None = None
     max_translation: int | None = MAX_TRANSLATION
+    optimizer: OptimizerName = "sgd"
+    linear_probe: bool = False
+    freeze_batch_norm: bool = False
 
     def __post_init__(self) -> None:
         require_range("epochs", self.epochs, 1, MAX_EPOCHS)
@@ -67,6 +73,9 @@ class Recipe:
             "lr_decay": get_args(Decay),
             "resized_crop": (True, False, None),
             "auto_augment": ("trivial", *AFFINE_POLICIES, None),
+            "optimizer": get_args(OptimizerName),
+            "linear_probe": (True, False),
+            "freeze_batch_norm": (True, False),
         }
         for name, values in choices.items():
             if getattr(self, name) not in values:
@@ -144,15 +153,34 @@ RECIPES = {
         auto_augment="affine",
     ),
     "finetune": Recipe(
-        epochs=20,
-        batch_size=64,
-        lr=0.01,
-        weight_decay=1e-4,
-        warmup_fraction=0.05,
+        epochs=8,
+        batch_size=32,
+        lr=0.004,
+        weight_decay=0.0,
+        lr_decay="linear",
+        warmup_fraction=0.1,
         label_smoothing=0.1,
         resized_crop=None,
+        auto_augment="affine",
+        optimizer="relative_adamw",
+        linear_probe=True,
+        freeze_batch_norm=True,
     ),
 }
+
+
+def create_finetune_recipe(has_cifar_stem: bool, is_square: bool) -> Recipe:
+    """Adapts `finetune` to a model.
+
+    Args:
+        has_cifar_stem: Whether it is one of our networks for small images. Features from CIFAR-10 transfer less well
+            than those from ImageNet, so they need a higher rate and the statistics of the new images.
+        is_square: Whether its input is square, which the affine augmentation requires.
+    """
+    recipe = RECIPES["finetune"]
+    if has_cifar_stem:
+        recipe = replace(recipe, lr=4 * recipe.lr, freeze_batch_norm=False)
+    return recipe if is_square else replace(recipe, auto_augment=None)
 
 
 def create_imagenet_recipe(batch_size: int) -> Recipe:

@@ -14,7 +14,7 @@ from timm_hdarts.data.config import DATA_VERSION
 from timm_hdarts.optim.weight_optimizer import MuonSettings
 from timm_hdarts.training.recipes import Recipe
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 
 EpochMetrics = dict[str, Any]  # a line of metrics.jsonl
 
@@ -36,6 +36,9 @@ RECIPE_KEYS = {
     "muon": "muon",
     "distortions": "auto_augment",
     "max_translation": "max_translation",
+    "optimizer": "optimizer",
+    "linear_probe": "linear_probe",
+    "freeze_batch_norm": "freeze_batch_norm",
 }
 MUON_KEYS = {"lr_share": "lr_scale", "weight_decay": "weight_decay"}
 TRAINER_STATE_KEYS = {

@@ -16,6 +16,7 @@ from timm_hdarts.optim.weight_optimizer import WeightOptimizer
 from timm_hdarts.training.config import Precision, autocast
 from timm_hdarts.training.distillation import Distiller
 from timm_hdarts.training.distributed import DistributedContext
+from timm_hdarts.training.linear_probe import list_batch_norms, list_classifier_layers
 from timm_hdarts.training.recipes import Recipe
 from timm_hdarts.training.teacher import extract_features
 
@@ -32,8 +33,15 @@ class TrainingStep:
         self.model, self.recipe, self.precision, self.distiller = model, recipe, precision, distiller
         parameters = [*model.parameters(), *(distiller.parameters() if distiller else ())]
         self.optimizer = WeightOptimizer(
-            parameters, recipe.weight_decay, recipe.muon, context.all_reduce_mean_, _list_hidden_matrices(model)
+            parameters,
+            recipe.weight_decay,
+            recipe.muon,
+            context.all_reduce_mean_,
+            _list_hidden_matrices(model),
+            recipe.optimizer,
+            [] if recipe.optimizer == "sgd" else _list_classifier_weights(model),
         )
+        self._frozen_batch_norms = list_batch_norms(model) if recipe.freeze_batch_norm else []
         # timm's models give each layer a final rate of its own, which grows with its depth.
         self._final_drop_rates = {x: x.drop_prob for x in model.modules() if isinstance(x, DropPath)}
         self._step_fn: Callable[..., Tensor] = self._train_step
@@ -50,6 +58,9 @@ class TrainingStep:
         self, images: Tensor, labels: Tensor, lr: float, drop_path: float = 0.0, teacher_targets: Sequence[Tensor] = ()
     ) -> Tensor:
         """Returns the loss, with all its terms, and the accuracy. `labels` are class indices or probabilities."""
+        for batch_norm in self._frozen_batch_norms:
+            if batch_norm.training:  # the trainer sets the mode of the whole model at each epoch
+                batch_norm.eval()
         if self._drop_path is not None:
             self._drop_path.keep_prob.fill_(1 - drop_path)
         elif self.recipe.drop_path and isinstance(self.model, HdartsNet):
@@ -80,6 +91,10 @@ class TrainingStep:
 def _list_hidden_matrices(model: Any) -> list[Tensor]:
     """Returns the weights of the linear layers, except classifiers, which have one output per class."""
     return [x.weight for x in model.modules() if isinstance(x, nn.Linear) and x.out_features != model.num_classes]
+
+
+def _list_classifier_weights(model: Any) -> list[Tensor]:
+    return [weight for layer in list_classifier_layers(model) for weight in layer.parameters()]
 
 
 def stack_loss_and_accuracy(loss: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
