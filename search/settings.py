@@ -79,6 +79,8 @@ class SearchSettings(Settings):
             raise InputError("a supernet has no auxiliary head or drop path; set aux_weight and drop_path to 0")
         if self.recipe and self.recipe.auto_augment in AFFINE_POLICIES:
             raise InputError(f"a search has no {self.recipe.auto_augment} augmentation; use 'trivial' or None")
+        if self.recipe and self.recipe.optimizer != "sgd":
+            raise InputError(f"a search needs a recipe with optimizer='sgd', not {self.recipe.optimizer!r}")
         if self.recipe and self.recipe.muon and self.order == 2:
             raise InputError("order=2 differentiates through an SGD step, so the recipe needs muon=None")
 

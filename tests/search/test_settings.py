@@ -50,6 +50,7 @@ def test_recipe_trains_weights_and_is_recorded(images, tmp_path):
     for fields, message in (
         ({"recipe": api.RECIPES["cifar"]}, "auxiliary"),
         ({"recipe": api.RECIPES["compact"]}, "affine"),
+        ({"recipe": replace(api.SEARCH_RECIPE, optimizer="relative_adamw")}, "optimizer='sgd'"),
         ({"recipe": recipe, "order": 2}, "muon"),
     ):
         with pytest.raises(InputError, match=message):

@@ -18,7 +18,7 @@ from timm_hdarts.data.image import load_image
 from timm_hdarts.errors import InputError
 from timm_hdarts.models.io import save_model
 from timm_hdarts.training import distillation
-from timm_hdarts.training.teacher import Teacher, fit_linear_probe, fit_pca
+from timm_hdarts.training.teacher import Teacher, fit_pca
 
 CPU = torch.device("cpu")
 PREPROCESSING = {"input_size": (3, 32, 32), "mean": (0.1, 0.2, 0.3), "std": (0.9, 0.8, 0.7), "crop_pct": 1.0}
@@ -54,13 +54,6 @@ def test_teacher_with_other_classes_is_adapted(images, teacher):
     training = preprocess_split(images, 0)
     logits, pooled = Teacher(teacher, CPU).load_targets(training, False, workers=0)
     assert logits.argmax(1).tolist() == training.subset.labels.tolist() and pooled.shape[2:] == (1, 1)
-
-
-def test_linear_probe_is_a_stationary_point():
-    """At the optimum, the unregularized bias makes the mean probabilities equal the class frequencies."""
-    labels = torch.tensor([0] * 30 + [1] * 15 + [2] * 5)
-    probabilities = fit_linear_probe(torch.randn(50, 4), labels, 3).softmax(1)
-    torch.testing.assert_close(probabilities.mean(0), torch.tensor([0.6, 0.3, 0.1]), rtol=0, atol=1e-3)
 
 
 def test_pca_matches_singular_values():
@@ -126,3 +119,25 @@ def test_images_that_the_teacher_was_trained_on_are_not_scored(tmp_path):
     directory = write_teacher(tmp_path / "teacher", ["blue", "green"], fingerprints=seen)
     settings = api.TrainSettings(teacher=directory, recipe="fast", epochs=1, img_size=32)
     assert api.train("test_resnet", tmp_path / "data", tmp_path / "run", settings).metrics[-1]["val_images"] == 5
+
+
+def test_teacher_without_a_head_is_refused(teacher, monkeypatch):
+    def fail(*_, **__):
+        raise NotImplementedError("an encoder does not classify")
+
+    monkeypatch.setattr(timm.models.ResNet, "forward_head", fail)  # as timm's encoders do, which are too large to test
+    with pytest.raises(InputError, match=r"choose a model with a classifier.*an encoder"):
+        Teacher(teacher, CPU)
+
+
+def test_class_names_of_a_removed_classifier_are_ignored(images, tmp_path):
+    training = preprocess_split(images, 0)
+    save_model(timm.create_model("test_resnet", num_classes=0), tmp_path, PREPROCESSING, training.subset.classes)
+    logits = Teacher(tmp_path, CPU).load_targets(training, False, workers=0)[0]
+    assert logits.argmax(1).tolist() == training.subset.labels.tolist()
+
+
+def test_changed_settings_are_refused_before_the_teacher_runs(trained_run_directory, images, teacher, monkeypatch):
+    monkeypatch.setattr(Teacher, "load_targets", lambda *_: pytest.fail("the teacher ran"))
+    with pytest.raises(InputError, match="teacher: stored=null"):
+        runners.run_command("train", images, trained_run_directory, {"teacher": teacher})

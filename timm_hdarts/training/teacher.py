@@ -23,6 +23,7 @@ from timm_hdarts.data.config import DataConfig
 from timm_hdarts.data.loader import Loader
 from timm_hdarts.errors import InputError
 from timm_hdarts.models.io import get_class_names, load_model, load_model_metadata
+from timm_hdarts.training.linear_probe import fit_logistic_regression
 from timm_hdarts.utils.files import create_atomic_path
 from timm_hdarts.utils.logging import logger, track_progress
 from timm_hdarts.utils.memory import get_available_memory
@@ -34,8 +35,6 @@ MAX_MAP_SIZE = 14
 MAX_MAP_BYTES = 2**31  # a large dataset gets smaller maps
 BATCH_SIZE = 16
 _PCA_BATCH_COUNT = 16
-_PROBE_WEIGHT_DECAY = 1e-2
-_PROBE_ITERATIONS = 60
 
 
 def extract_features(model: Any, images: Tensor, level_count: int) -> tuple[Tensor, list[Tensor]]:
@@ -128,7 +127,9 @@ class Teacher:
         if not has_classes:
             logger.info(f"Adapting the teacher to {len(subset.classes)} classes on {len(subset):,} training images.")
             labels = torch.tensor(subset.labels, device=self.device).long()
-            targets[0] = fit_linear_probe(targets[0].to(self.device).float(), labels, len(subset.classes)).half().cpu()
+            embeddings = targets[0].to(self.device).float()
+            weight, bias = fit_logistic_regression(embeddings, labels, len(subset.classes))
+            targets[0] = functional.linear(embeddings, weight, bias).half().cpu()
         return targets
 
     def _iterate_outputs(
@@ -164,27 +165,6 @@ def fit_pca(maps: Tensor) -> tuple[Tensor, Tensor]:
     signs = components.gather(0, components.abs().argmax(0, keepdim=True)).sign()  # solvers differ in their signs
     weight = (signs * components / variances.mean().clamp_min(1e-12).sqrt()).T.float()
     return weight[..., None, None], -weight @ mean
-
-
-@torch.enable_grad()
-def fit_linear_probe(embeddings: Tensor, labels: Tensor, class_count: int) -> Tensor:
-    """Fits a regularized logistic regression to (image, feature) `embeddings`, and returns its logits for them."""
-    inputs = embeddings - embeddings.mean(0)
-    inputs /= inputs.std().clamp_min(1e-12)
-    weight = inputs.new_zeros(class_count, inputs.shape[1], requires_grad=True)
-    bias = inputs.new_zeros(class_count, requires_grad=True)
-    optimizer = torch.optim.LBFGS([weight, bias], max_iter=_PROBE_ITERATIONS, line_search_fn="strong_wolfe")
-    weight_decay = _PROBE_WEIGHT_DECAY * min(1, 1000 / len(inputs))  # more images need less regularization
-
-    def compute_loss() -> Tensor:
-        optimizer.zero_grad()
-        loss = functional.cross_entropy(functional.linear(inputs, weight, bias), labels)
-        loss = loss + weight_decay * weight.square().sum()
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(compute_loss)
-    return functional.linear(inputs, weight, bias).detach()
 
 
 def _allocate_targets(image_count: int, rows: list[Tensor]) -> list[Tensor]:
