@@ -21,6 +21,7 @@ MODELS = {
     "convolutional_classifier": lambda: timm.create_model("dla46_c", num_classes=3),
     "no_batch_norm": lambda: timm.create_model("test_vit", **TINY_VIT),
     "two_classifiers": lambda: timm.create_model("deit_tiny_distilled_patch16_224", **TINY_VIT),
+    "two_layers_in_one_classifier": lambda: timm.create_model("repvit_m0_9", num_classes=3, depth=(1, 1, 1, 1)),
 }
 
 
@@ -63,7 +64,7 @@ def test_probe_fits_the_classes_and_changes_only_the_classifier(name, loader):
     assert torch.equal(logits.argmax(1), labels)
     assert functional.cross_entropy(logits, labels) < 0.2
     changed = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, initial[key])]
-    assert len(changed) == (4 if name == "two_classifiers" else 2)
+    assert len(changed) == (4 if name.startswith("two") else 2)
 
 
 def test_probe_uses_batch_statistics_unless_they_are_frozen(loader):

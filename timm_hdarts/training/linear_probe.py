@@ -24,12 +24,10 @@ ClassifierLayer = nn.Linear | nn.Conv2d
 
 
 def list_classifier_layers(model: Any) -> list[ClassifierLayer]:
-    """Returns the output layer of each classifier of the timm `model`. A distilled model has two classifiers."""
-    classifiers = model.get_classifier()
-    layers = []
-    for classifier in classifiers if isinstance(classifiers, tuple) else [classifiers]:
-        layers += [module for module in classifier.modules() if isinstance(module, ClassifierLayer)][-1:]
-    return layers
+    """Returns the layers that compute the logits of the timm `model`, which averages them if there are several."""
+    classifier = model.get_classifier()
+    modules = (nn.ModuleList(classifier) if isinstance(classifier, tuple) else classifier).modules()
+    return [x for x in modules if isinstance(x, ClassifierLayer) and len(x.weight) == model.num_classes]
 
 
 def list_batch_norms(model: nn.Module) -> list[nn.Module]:
