@@ -30,7 +30,7 @@ def stored(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("name", ["finetune_format1", "finetune_format3"])
+@pytest.mark.parametrize("name", ["finetune_format1", "finetune_format3", "finetune_format4"])
 def test_stored_run_finishes_with_the_recipe_of_its_release(name, stored):
     run = stored / name
     initial = flatten_floats(run)
