@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,11 @@ def load_scores(run: str | os.PathLike[str]) -> tuple[CandidateScores, dict[str,
 def derive_from_file(run: str | os.PathLike[str], budget: Budget | None = None) -> Genotype:
     """Returns the best genotype within `budget`, or by default within the budget of the search, if it had one."""
     scores, provenance = load_scores(run)
-    return derive_from_scores(scores, provenance if budget is None else provenance | {"budget": asdict(budget)})
+    if budget is not None:
+        data = provenance.get("data")
+        class_count = data.get("classes") if isinstance(data, Mapping) else None
+        provenance["budget"] = budget.resolve_classes(class_count if isinstance(class_count, int) else None).to_dict()
+    return derive_from_scores(scores, provenance)
 
 
 def derive_from_scores(scores: CandidateScores, provenance: dict[str, Any]) -> Genotype:

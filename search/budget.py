@@ -1,8 +1,8 @@
 """A limit on the size of one network, and what each choice of a search space adds to that network."""
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from timm_hdarts.search.space import SearchSpace
 from timm_hdarts.training.config import require_choice
 
 MAX_LIMIT = 10**18
+_OPTIONAL_FIELDS = ("stem_channels", "squeeze_excite")
 _FREE_OPERATION = "max_pool_3x3"  # it has no parameters and no mult-adds
 
 
@@ -28,7 +29,9 @@ class Budget:
         depth: The number of cells.
         channels: The width of the first level.
         img_size: The side of an image in pixels.
-        num_classes: The number of logits.
+        num_classes: The number of logits. By default a search takes it from its data; see `resolve_classes`.
+        stem_channels: The width of the stem's output.
+        squeeze_excite: Whether the network has squeeze-and-excitation.
     """
 
     max_mult_adds: int | None = None
@@ -38,6 +41,8 @@ class Budget:
     channels: int | None = None
     img_size: int | None = None
     num_classes: int | None = None
+    stem_channels: int | None = None
+    squeeze_excite: bool = False
 
     def __post_init__(self) -> None:
         if not self.limits:
@@ -45,8 +50,8 @@ class Budget:
         for name, limit in self.limits.items():
             require_range(f"max_{name}", limit, 0, MAX_LIMIT)
         require_choice("stem", self.stem, list(SIZES))
-        config = DATA_CFGS[self.stem]
-        defaults = SIZES[self.stem] | {"img_size": config["input_size"][-1], "num_classes": config["num_classes"]}
+        require_choice("squeeze_excite", self.squeeze_excite, (False, True))
+        defaults = SIZES[self.stem] | {"img_size": DATA_CFGS[self.stem]["input_size"][-1]}
         for name, value in defaults.items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, value)
@@ -57,17 +62,38 @@ class Budget:
         limits = {"mult_adds": self.max_mult_adds, "params": self.max_params}
         return {name: limit for name, limit in limits.items() if limit is not None}
 
+    @property
+    def is_mobile_network(self) -> bool:
+        """Whether only the limits are given, so that they apply to the standard ImageNet network."""
+        return self == Budget(max_mult_adds=self.max_mult_adds, max_params=self.max_params)
+
+    def resolve_classes(self, class_count: int | None) -> Self:
+        """Returns the budget with `num_classes` set, unless it already is.
+
+        Args:
+            class_count: The classes of the searched data, or None for those of the stem's standard network. The
+                standard ImageNet network never counts fewer than its own.
+        """
+        if self.num_classes is not None:
+            return self
+        standard_count = DATA_CFGS[self.stem]["num_classes"]
+        class_count = class_count or standard_count
+        return replace(self, num_classes=max(class_count, standard_count) if self.is_mobile_network else class_count)
+
     def compute_complexity(self, genotype: Genotype) -> ModelComplexity:
-        assert self.depth is not None and self.channels is not None
-        assert self.img_size is not None and self.num_classes is not None
-        return compute_network_complexity(
-            genotype, self.stem, self.depth, self.channels, self.img_size, self.num_classes
-        )
+        sizes = {name: value for name, value in vars(self.resolve_classes(None)).items() if not name.startswith("max_")}
+        return compute_network_complexity(genotype, **sizes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the stored form, which has the last two fields only if they are set."""
+        return {name: value for name, value in asdict(self).items() if value or name not in _OPTIONAL_FIELDS}
 
     def format_network(self) -> str:
+        stem_width = f" of {self.stem_channels} channels" if self.stem_channels else ""
+        gates = "squeeze-and-excitation, " if self.squeeze_excite else ""
         return (
-            f"{self.stem} stem, {self.depth} cells, {self.channels} channels, {self.img_size} px, "
-            f"{self.num_classes} classes"
+            f"{self.stem} stem{stem_width}, {self.depth} cells, {self.channels} channels, {gates}{self.img_size} px, "
+            f"{self.resolve_classes(None).num_classes} classes"
         )
 
 

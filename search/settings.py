@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -72,7 +72,8 @@ class SearchSettings(Settings):
             if not isinstance(getattr(self, name), kind | None):
                 raise InputError(f"{name} must be a {kind.__name__}, not {getattr(self, name)!r}")
         space = self.get_space()
-        CandidateScores(space, self.sharing, np.zeros(space.shape)).select_choices(self.budget)  # raises if none fits
+        if self.budget and self.budget.num_classes is not None:  # otherwise the search sets that, and checks again
+            CandidateScores(space, self.sharing, np.zeros(space.shape)).select_choices(self.budget)  # some must fit
         if self.architecture_loss is not None and not callable(self.architecture_loss):
             raise InputError(f"architecture_loss must be a function, not {self.architecture_loss!r}")
         if self.recipe and (self.recipe.aux_weight or self.recipe.drop_path):
@@ -98,7 +99,7 @@ class SearchSettings(Settings):
     def serialize(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in SEARCH_OPTION_KEYS} | {
             "ops": list(self.get_space().candidates),
-            "budget": self.budget and asdict(self.budget),
+            "budget": self.budget and self.budget.to_dict(),
             "architecture_loss": None if self.architecture_loss is None else describe_function(self.architecture_loss),
             "recipe": self.recipe and serialize_recipe(self.get_recipe()),
         }

@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,13 +86,15 @@ class SearchTask(Task):
         data_version: int = DATA_VERSION,
     ) -> None:
         settings = settings.apply_preset()
-        assert settings.depth is not None and settings.channels is not None
         self.context, self.seed, self.recipe = context, settings.seed, settings.get_recipe()
-        self.space, self.budget, self.data, self.options = settings.get_space(), settings.budget, data, options
+        self.space, self.data, self.options = settings.get_space(), data, options
         if resumed := directory.load_resumed_settings("search", context):
             data_version = get_data_version(resumed)
         images = select_search_images(options.open_dataset(data, data_version), settings.holdout, settings.limit)
         logger.info(images.format_class_counts())
+        settings = _resolve_budget(settings, len(images.classes), resumed)
+        assert settings.depth is not None and settings.channels is not None
+        self.budget = settings.budget
         torch.manual_seed(settings.seed)
         self.supernet = Supernet(settings.depth, settings.channels, len(images.classes), space=self.space)
         self.alphas = (PrunedAlphas if settings.method == "prune" else Alphas)(settings.sharing, self.space)
@@ -236,6 +239,16 @@ class SearchTask(Task):
 
     def save_result(self, directory: Path, metrics: list[EpochMetrics]) -> None:
         write_output_file(directory / self.result_name, derive_from_file(directory).to_json(), RUN_FILE)
+
+
+def _resolve_budget(settings: SearchSettings, class_count: int, resumed: dict[str, Any] | None) -> SearchSettings:
+    """Counts the data's classes in a budget that names none. A run that resumes keeps the count that it began with."""
+    budget = settings.budget
+    if budget is None or budget.num_classes is not None:
+        return settings
+    if resumed and resumed["budget"]:
+        return replace(settings, budget=replace(budget, num_classes=resumed["budget"]["num_classes"]))
+    return replace(settings, budget=budget.resolve_classes(class_count))
 
 
 def compute_default_arch_lr(total_steps: int) -> float:

@@ -27,7 +27,9 @@ Stem = Annotated[str | None, _create_budget_option("Its stem; by default imagene
 Depth = Annotated[int | None, _create_budget_option("Its cells; by default 14, or 20 with the cifar stem.")]
 Channels = Annotated[int | None, _create_budget_option("Its width; by default 48, or 36 with the cifar stem.")]
 ImageSize = Annotated[int | None, _create_budget_option("Its image size; by default 224, or 32 with the cifar stem.")]
-ClassCount = Annotated[int | None, _create_budget_option("Its classes; by default 1000, or 10 with the cifar stem.")]
+ClassCount = Annotated[int | None, _create_budget_option("Its classes; by default those of the searched data.")]
+StemChannels = Annotated[int | None, _create_budget_option("The width of its stem.")]
+SqueezeExcite = Annotated[bool | None, _create_budget_option("Whether it has squeeze-and-excitation.")]
 Random = Annotated[int, typer.Option(help="Add this many uniformly sampled genotypes to the selection, as a baseline.")]
 
 
@@ -60,6 +62,8 @@ def search(
     target_channels: Channels = None,
     target_img_size: ImageSize = None,
     target_num_classes: ClassCount = None,
+    target_stem_channels: StemChannels = None,
+    target_squeeze_excite: SqueezeExcite = None,
     *,
     settings: dict[str, Any],
     run_options: dict[str, Any],
@@ -71,7 +75,15 @@ def search(
     from timm_hdarts.workflows.multi_seed import search
 
     budget = _parse_budget(
-        max_mult_adds, max_params, target_stem, target_depth, target_channels, target_img_size, target_num_classes
+        max_mult_adds,
+        max_params,
+        stem=target_stem,
+        depth=target_depth,
+        channels=target_channels,
+        img_size=target_img_size,
+        num_classes=target_num_classes,
+        stem_channels=target_stem_channels,
+        squeeze_excite=target_squeeze_excite,
     )
     settings |= {"preset": preset, "method": method, "nodes": nodes, "holdout": holdout, "budget": budget}
     settings |= {"gamma": gamma, "sharing": sharing, "order": order, "arch_lr": arch_lr}
@@ -94,6 +106,8 @@ def derive(
     channels: Channels = None,
     img_size: ImageSize = None,
     num_classes: ClassCount = None,
+    stem_channels: StemChannels = None,
+    squeeze_excite: SqueezeExcite = None,
     data: Annotated[str | None, typer.Option(help="For perturbation: the search's images, if they have moved.")] = None,
     limit: Annotated[int | None, typer.Option(help="For perturbation: the images that score each removal.")] = None,
     tuning_steps: Annotated[int | None, typer.Option(help="For perturbation: the updates after each decision.")] = None,
@@ -107,7 +121,17 @@ def derive(
     from timm_hdarts.utils.logging import is_primary_process
     from timm_hdarts.utils.outputs import DERIVED_GENOTYPE, check_output_file, write_output_file
 
-    budget = _parse_budget(max_mult_adds, max_params, stem, depth, channels, img_size, num_classes)
+    budget = _parse_budget(
+        max_mult_adds,
+        max_params,
+        stem=stem,
+        depth=depth,
+        channels=channels,
+        img_size=img_size,
+        num_classes=num_classes,
+        stem_channels=stem_channels,
+        squeeze_excite=squeeze_excite,
+    )
     arguments: dict[str, Any] = {"method": method, "data": data, "limit": limit, "tuning_steps": tuning_steps}
     arguments = {name: value for name, value in arguments.items() if value is not None}
     out = out or (run if run.is_dir() else Path()) / _name_derived_file(method, budget)
@@ -163,28 +187,28 @@ def compare(
     print(format_csv(rows) if as_csv else format_table(create_comparison_table(rows)), end="")
 
 
-def _parse_budget(max_mult_adds: str | None, max_params: str | None, *network: str | int | None) -> "Budget | None":
-    """`network` holds the stem, the depth, the channels, the image size and the number of classes."""
+def _parse_budget(max_mult_adds: str | None, max_params: str | None, **network: str | int | None) -> "Budget | None":
+    """`network` holds the other fields of `Budget`, with None for those that were not given."""
     from timm_hdarts.models.complexity import parse_mult_adds
     from timm_hdarts.search.budget import Budget
 
     limits = {"max_mult_adds": max_mult_adds, "max_params": max_params}
-    sizes = zip(("stem", "depth", "channels", "img_size", "num_classes"), network, strict=True)
     fields: dict[str, Any] = {name: parse_mult_adds(text) for name, text in limits.items() if text is not None}
-    fields |= {name: value for name, value in sizes if value is not None}
+    fields |= {name: value for name, value in network.items() if value is not None}
     return Budget(**fields) if fields else None
 
 
 def _name_derived_file(method: str, budget: "Budget | None") -> str:
     """Each budget has its own file, so that one derivation does not overwrite another."""
-    from timm_hdarts.search.budget import Budget
-
     parts = [] if method == "argmax" else [method]
     if budget is not None:
         for name, limit in budget.limits.items():
             parts.append(f"{limit / 1e6:.10g}M" + "-params" * (name == "params"))
-        if budget != Budget(max_mult_adds=budget.max_mult_adds, max_params=budget.max_params):
-            parts.append(f"{budget.stem}-d{budget.depth}-c{budget.channels}-{budget.img_size}px-k{budget.num_classes}")
+        if not budget.is_mobile_network:
+            parts.append(f"{budget.stem}-d{budget.depth}-c{budget.channels}-{budget.img_size}px")
+            parts += [f"k{budget.num_classes}"] if budget.num_classes is not None else []
+            parts += [f"s{budget.stem_channels}"] if budget.stem_channels else []
+            parts += ["se"] if budget.squeeze_excite else []
     return f"genotype-{'-'.join(parts) or 'derived'}.json"
 
 
@@ -229,7 +253,9 @@ def _print_train_command(genotype: "Genotype", path: Path, data: str, *arguments
 
     print("Next, train its network:")
     if budget := get_search_budget(genotype.provenance):
-        sizes = ("--depth", budget.depth, "--channels", budget.channels, "--img-size", budget.img_size)
+        sizes: list[object] = ["--depth", budget.depth, "--channels", budget.channels, "--img-size", budget.img_size]
+        sizes += ["--stem-channels", budget.stem_channels] if budget.stem_channels else []
+        sizes += ["--squeeze-excite"] if budget.squeeze_excite else []
         model = f"hdarts_{budget.stem}"
         print(format_command("train", model, data, "--genotype", path, "--recipe", "fast", *sizes, *arguments))
     else:

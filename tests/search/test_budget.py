@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from tests.reference.comparison import sample_space
+from tests.runners import run_command
 from timm_hdarts import HdartsNet, InputError, api
 from timm_hdarts.models.complexity import compute_complexity, compute_genotype_complexity, parse_mult_adds
 from timm_hdarts.search.alphas import save_alphas
@@ -20,11 +22,12 @@ from timm_hdarts.search.space import PAPER_SPACE, SearchSpace
 def sample_network(rng):
     stem = rng.choice(["cifar", "imagenet"])
     sizes = {"depth": rng.randint(5, 9), "channels": 2 * rng.randint(1, 5), "num_classes": rng.randint(2, 20)}
+    sizes |= {"stem_channels": 7, "squeeze_excite": True} if sizes["depth"] % 2 else {}
     return {"stem": stem, "img_size": rng.randint(5, 19) * (1 if stem == "cifar" else 4) + 1, **sizes}
 
 
 def count_real_network(genotype, network):
-    model = HdartsNet(genotype, network["stem"], network["depth"], network["channels"], network["num_classes"])
+    model = HdartsNet(genotype, **{name: value for name, value in network.items() if name != "img_size"})
     return compute_complexity(model, (3, network["img_size"], network["img_size"]))
 
 
@@ -122,6 +125,38 @@ def test_impossible_budget_names_minimum(name):
     with pytest.raises(InputError, match=f"minimum is {minimum:,} .*{network['depth']} cells"):
         scores.select_choices(Budget(**{f"max_{name}": minimum - 1}, **network))
     assert {candidate for *_, candidate in scores.select_choices(Budget(**{f"max_{name}": minimum}, **network))} == {1}
+
+
+@pytest.mark.parametrize(
+    ("network", "data_class_count", "expected_count"),
+    [
+        ({"stem": "cifar"}, 100, 100),
+        ({"depth": 8}, 3, 3),
+        ({"num_classes": 7}, 100, 7),
+        ({}, 10, 1000),
+        ({}, 2000, 2000),
+    ],
+)
+def test_derived_budget_counts_classes_of_searched_data(network, data_class_count, expected_count, tmp_path):
+    alphas = torch.randn(5, 14, 8)
+    scores = CandidateScores(PAPER_SPACE, "level", compute_log_probabilities(alphas))
+    save_alphas(tmp_path, alphas, scores, {"data": {"classes": data_class_count}})
+    genotype = api.derive(tmp_path, budget=Budget(max_params=10**9, **network))
+    assert genotype.provenance["budget"]["num_classes"] == expected_count
+
+
+def test_search_budget_counts_classes_of_data_and_resumes_with_stored_count(images, tmp_path):
+    def run_search(directory, max_params=10**6, **fields):
+        budget = Budget(max_params=max_params, stem="cifar", depth=5, channels=4, **fields)
+        settings = {"budget": budget, "nodes": 2, "ops": "skip_connect,max_pool_3x3", "img_size": 6}
+        run_command("search", images, directory, settings, stop_after=0)
+        return json.loads((directory / "settings.json").read_text())["budget"]
+
+    assert run_search(tmp_path / "new")["num_classes"] == 3
+    assert run_search(tmp_path / "old", num_classes=10) == run_search(tmp_path / "old")
+    with pytest.raises(InputError, match=r"no genotype fits.* 3 classes"):
+        run_search(tmp_path / "impossible", max_params=1)
+    assert not (tmp_path / "impossible").exists()
 
 
 def test_removed_candidates_return_only_if_nothing_else_fits():

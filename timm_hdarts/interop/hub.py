@@ -27,6 +27,7 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, lice
             otherwise an existing card keeps its own.
     """
     network = load_model(model)
+    license = license or network.pretrained_cfg.get("license")
     if not isinstance(network, HdartsNet):
         raise InputError(f"{model} is not a timm_hdarts model; timm's push_to_hf_hub publishes any other")
     if get_token() is None:
@@ -38,7 +39,7 @@ def push(model: str | os.PathLike[str], repo: str, *, public: bool = False, lice
         exists = _check_existing_repository(api, repo, public)
         readme = _download_readme(api, repo, temp_directory) if exists else ""
         section = render_model_card(network, repo, metadata, find_pretrained_weights(model))
-        readme = update_readme(readme, section, license or network.pretrained_cfg.get("license"))
+        readme = update_readme(readme, section, license)
         _validate_readme(api, readme)  # before the repository is created, so that a rejection leaves nothing
         directory = Path(temp_directory, "upload")
         save_model(network, directory, metadata=metadata)

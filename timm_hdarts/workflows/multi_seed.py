@@ -61,7 +61,9 @@ def search(
     with init_distributed(options.device) as context:
         check_selection_directory(Path(out), context)
         require_same_seed_series(Path(out), f"seed-{settings.seed}", context)
-        options.open_dataset(data)  # refuses a wrong name before `out` is created
+        dataset = options.open_dataset(data)  # refuses a wrong name before `out` is created
+        if settings.budget and not Path(out).exists():  # and likewise a budget that nothing fits
+            replace(settings, budget=settings.budget.resolve_classes(len(dataset.load_training()[0].classes)))
         genotypes: dict[str, Genotype] = {}
         with lock_selection_directory(Path(out), context):
             data_version = find_data_version(Path(out), context)
