@@ -26,7 +26,13 @@ from timm_hdarts.training.evaluation import Validator
 from timm_hdarts.training.leakage import find_training_fingerprints
 from timm_hdarts.training.linear_probe import initialize_classifier
 from timm_hdarts.training.run_directory import RunDirectory
-from timm_hdarts.training.schema import TRAIN_OPTION_KEYS, EpochMetrics, get_data_version, serialize_recipe
+from timm_hdarts.training.schema import (
+    OPTIONAL_TRAIN_OPTION_KEYS,
+    TRAIN_OPTION_KEYS,
+    EpochMetrics,
+    get_data_version,
+    serialize_recipe,
+)
 from timm_hdarts.training.step import TrainingStep
 from timm_hdarts.training.task import Outcome, StepIterator, Task
 from timm_hdarts.training.teacher import Teacher
@@ -170,6 +176,7 @@ class ClassificationTask(Task):
             **serialize_recipe(self.recipe),
             "img_size": self.config.input_size[-1],
             **{key: getattr(settings, key) for key in TRAIN_OPTION_KEYS},
+            **{key: value for key in OPTIONAL_TRAIN_OPTION_KEYS if (value := getattr(settings, key)) is not None},
             "data": {
                 "version": self.data_version,
                 "classes": self.classes,

@@ -49,6 +49,8 @@ class TrainSettings(Settings):
 
     Attributes:
         genotype: The cells, in place of the model's own.
+        stem_channels: The width of the stem's output, in place of the model's own.
+        squeeze_excite: Whether cells end with squeeze-and-excitation. By default as in the model.
         recipe: A key of `RECIPES`, or a `Recipe`. By default it is finetune if `pretrained`, else compact with a
             `teacher`, else cifar or imagenet by input size.
         pretrained: Whether to start from the model's weights.
@@ -57,6 +59,8 @@ class TrainSettings(Settings):
     """
 
     genotype: GenotypeSource | None = None
+    stem_channels: int | None = None
+    squeeze_excite: bool | None = None
     recipe: str | Recipe | None = None
     pretrained: bool = False
     holdout: float | None = None
@@ -81,7 +85,13 @@ class TrainingData:
 def create_model(model: str | os.PathLike[str], settings: TrainSettings, classes: list[str]) -> tuple[Any, str | None]:
     """Returns the network, and a digest of its pretrained weights if it has any."""
     genotype = None if settings.genotype is None else load_genotype(settings.genotype)
-    arguments = {"genotype": genotype, "depth": settings.depth, "channels": settings.channels}
+    arguments = {
+        "genotype": genotype,
+        "depth": settings.depth,
+        "channels": settings.channels,
+        "stem_channels": settings.stem_channels,
+        "squeeze_excite": settings.squeeze_excite,
+    }
     torch.manual_seed(settings.seed)
     network = load_model(model, pretrained=settings.pretrained, num_classes=len(classes), **arguments)
     if not settings.pretrained:

@@ -50,6 +50,7 @@ TRAINER_STATE_KEYS = {
 }
 # These keys are the names of public options, which do not change.
 TRAIN_OPTION_KEYS = ("flip", "seed", "precision", "limit", "holdout")
+OPTIONAL_TRAIN_OPTION_KEYS = ("stem_channels", "squeeze_excite")  # stored only if they are not None
 SEARCH_OPTION_KEYS = (
     *("epochs", "batch_size", "lr", "depth", "channels", "img_size", "limit", "flip", "seed", "precision"),
     *("gamma", "sharing", "order", "arch_lr"),
