@@ -101,6 +101,10 @@ def train(
         ),
     ] = None,
     pretrained: Annotated[bool, typer.Option(help="Start from the model's weights.")] = False,
+    stem_channels: Annotated[int | None, typer.Option(help="The width of the stem. By default the model's.")] = None,
+    squeeze_excite: Annotated[
+        bool | None, typer.Option(help="End cells with squeeze-and-excitation. By default as in the model.")
+    ] = None,
     holdout: Annotated[float | None, typer.Option(help="Validate on this fraction of the training images.")] = None,
     teacher: Teacher = None,
     *,
@@ -116,6 +120,8 @@ def train(
         "genotype": genotype,
         "recipe": recipe,
         "pretrained": pretrained,
+        "stem_channels": stem_channels,
+        "squeeze_excite": squeeze_excite,
         "holdout": holdout,
         "teacher": teacher,
     }

@@ -13,11 +13,12 @@ def test_budget_holds_for_network_of_suggested_command(hdarts, images, tmp_path)
     assert code == 0 and "random-1" in output and "ranks first" in output
     assert "name one, such as run/seed-" in hdarts("derive", "run")[2]
 
-    network = ("--stem", "cifar", "--depth", 6, "--channels", 8, "--img-size", 12, "--num-classes", 3)
-    output = hdarts("derive", "run/seed-1", "--max-params", "16k", "--max-mult-adds", "0.6M", *network)[1]
+    network = ("--stem", "cifar", "--depth", 6, "--channels", 8, "--img-size", 12)
+    network += ("--stem-channels", 10, "--squeeze-excite")
+    output = hdarts("derive", "run/seed-1", "--max-params", "18k", "--max-mult-adds", "0.6M", *network)[1]
     assert hdarts(*find_suggested_command(output.replace("DATA", str(images)), "train"), "--epochs", 1)[0] == 0
     complexity = compute_complexity(load_model(tmp_path / "runs/train"), (3, 12, 12))
-    assert complexity.params <= 16_000 and complexity.mult_adds <= 600_000
+    assert complexity.params <= 18_000 and complexity.mult_adds <= 600_000
     assert f"{complexity.params:,} parameters, {complexity.mult_adds:,} mult-adds" in output
 
     rows = list(csv.DictReader(hdarts("compare", "run", "runs/train", "--csv")[1].splitlines()))
