@@ -100,7 +100,7 @@ def _open_csv_output(path: Path | None) -> Iterator[TextIO]:
 
 @app.command()
 def convert(
-    file: Annotated[Path, typer.Argument(help="A DARTS, P-DARTS, PC-DARTS or train.py checkpoint.")],
+    file: Annotated[Path, typer.Argument(help="A DARTS-family, FairDARTS, XNAS or train.py checkpoint.")],
     out: Annotated[Path, typer.Option(help="The model directory to write.")],
     genotype: options.Genotype = None,
     ema: Annotated[bool, typer.Option(help="Take a train.py checkpoint's EMA weights.")] = False,

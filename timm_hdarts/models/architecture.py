@@ -114,9 +114,8 @@ def _has_overwritten_wiring(tensors: Mapping[str, Tensor], model: Any) -> bool:
     if not (is_truncated or is_uninitialized):
         return False
     with suppress(WeightsError):
-        if _list_weighted_operations(*decode_architecture(tensors["wiring"])) == _list_weighted_operations(
-            model.genotype, model.depth
-        ):
+        stored_operations = _list_weighted_operations(*decode_architecture(tensors["wiring"]))
+        if stored_operations == _list_weighted_operations(model.genotype, model.depth):
             return False  # a valid record of another network with the same shapes
     stored_shapes = {name: tensor.shape for name, tensor in tensors.items() if name.startswith("cells.")}
     expected_shapes = {name: tensor.shape for name, tensor in model.cells.state_dict(prefix="cells.").items()}

@@ -141,9 +141,8 @@ def _build_model(
     elif loads_entry and entry is not None:
         _check_pretrained_architecture(name, defaults, kwargs)
         if entry.sha256 and cfg.url and not cfg.hf_hub_id:  # timm would download it without verifying it
-            tensors, _ = read_checkpoint(
-                fetch_checkpoint(str(cfg.url), entry.sha256, kwargs.get("cache_dir")), ema=False
-            )
+            path = fetch_checkpoint(str(cfg.url), entry.sha256, kwargs.get("cache_dir"))
+            tensors, _ = read_checkpoint(path, ema=False)
             kwargs["pretrained_cfg_overlay"] = (kwargs.get("pretrained_cfg_overlay") or {}) | {"state_dict": tensors}
     features = {"feature_cls": HdartsFeatures, "out_indices": tuple(range(3 if kwargs["stem"] == "cifar" else 5))}
     features |= kwargs.pop("feature_cfg", {})

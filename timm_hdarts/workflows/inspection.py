@@ -20,8 +20,6 @@ from timm_hdarts.genotype.loading import (
     split_selector,
 )
 from timm_hdarts.genotype.schema import Genotype
-from timm_hdarts.interop.classifier import create_session, wrap_session
-from timm_hdarts.interop.onnx import serialize_network
 from timm_hdarts.models.complexity import Inspection, ModelComplexity, compute_complexity, inspect_genotype
 from timm_hdarts.models.fvcore_count import count_mult_adds_with_fvcore
 from timm_hdarts.models.io import load_model, resolve_model_name
@@ -133,6 +131,10 @@ def _inspect_model(name: str, img_size: int | None, device: torch.device | None)
 
 def _measure_model_latency(model: Any, input_size: tuple[int, ...], device: torch.device) -> Latency:
     """Never uses the fused kernels, which run only our models and would reverse comparisons with other models."""
+    # These imports take 0.1 s, which a genotype does not need.
+    from timm_hdarts.interop.classifier import create_session, wrap_session
+    from timm_hdarts.interop.onnx import serialize_network
+
     if device.type == "cpu":
         try:
             forward = wrap_session(create_session(serialize_network(model, bit_depth=None)[0]))
