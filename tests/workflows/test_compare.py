@@ -67,3 +67,10 @@ def test_model_arguments_are_counted_and_compared(trained_run_directory, tmp_pat
     models = [timm.create_model(f"local-dir:{tmp_path / name / 'model'}") for name in "ab"]
     expected = [sum(parameter.numel() for parameter in model.parameters()) for model in models]
     assert [row["params"] for row in api.compare(tmp_path)] == expected
+
+
+def test_unfinished_run_counts_its_stem_and_squeeze_excite(images, tmp_path):
+    arguments = {"stem_channels": 20, "squeeze_excite": True}
+    runners.run_command("train", images, tmp_path, arguments, stop_after=0)
+    model = timm.create_model("darts_v2_cifar", depth=5, channels=4, num_classes=3, **arguments)
+    assert api.compare(tmp_path)[0]["params"] == sum(parameter.numel() for parameter in model.parameters())

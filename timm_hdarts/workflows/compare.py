@@ -137,6 +137,7 @@ def _create_trained_network(path: Path, settings: dict[str, Any], genotype: Geno
     if not genotype:
         return None
     arguments = {"genotype": genotype, "depth": settings["depth"], "channels": settings["channels"]}
+    arguments |= {key: settings.get(key) for key in ("stem_channels", "squeeze_excite")}  # stored only if given
     return load_model(settings["model"], pretrained=False, num_classes=len(settings["data"]["classes"]), **arguments)
 
 
