@@ -112,11 +112,11 @@ def test_scored_images_avoid_a_search_after_its_data_has_changed(tmp_path, monke
     run = tmp_path / "search"
     runners.run_command("prune", data, run, SMALL_SPACE | {"epochs": 1})
     write_images(data / "train", {"a/added": 2}, seed=2)
-    image_folders = {split: ImageFolder(data / split) for split in ("train", "test")}
+    datasets_by_split = {split: ImageFolder(data / split) for split in ("train", "test")}
     assert split_images(data, [load_genotype(run)]).scored.indices.tolist() == [16, 17]  # through the cache
 
     monkeypatch.setenv("HDARTS_CACHE", str(tmp_path / "empty_cache"))
-    assert split_images(image_folders, [run / "genotype.json"]).scored.indices.tolist() == [16, 17]
+    assert split_images(datasets_by_split, [run / "genotype.json"]).scored.indices.tolist() == [16, 17]
     _, scored, (warning,) = split_images(data, [run], holdout=0.5)
     assert scored.indices.tolist() == [16, 17] and "from only 2 image(s)" in warning
 

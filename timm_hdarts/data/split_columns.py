@@ -26,9 +26,9 @@ def read_split_columns(
     named = [name for name in columns if name.lower() == str(names.split).lower() != "none"]
     has_labels = has_labels or len(others) < len(columns)
     distinct = {name: set(cells) - {""} for name, cells in columns.items()}
-    found = named or [x for x in others if names.split != "none" and _may_hold_splits(x, distinct[x], has_labels)]
+    selected = named or [x for x in others if names.split != "none" and _may_hold_splits(x, distinct[x], has_labels)]
     cells = {}
-    for name in found:
+    for name in selected:
         if not (splits := _parse_values(name, distinct[name], is_named=bool(named))):
             pairs = set(zip(columns[name], find_directory_roles(), strict=False))
             splits = {value: role for value, role in pairs if role}  # the directories may divide the rows alike
@@ -40,10 +40,12 @@ def read_split_columns(
                 "train, 1 val and 2 test; or --split-column none if it holds no splits"
             )
         cells[name] = tuple(splits.get(value, "") for value in columns[name])
-    if len({cells[name] for name in found if not _FLAG_NAME.fullmatch(name)}) > 1:
-        raise InputError(f"the columns {format_names(found)} of {owner} differ; name one with --split-column, or none")
+    if len({cells[name] for name in selected if not _FLAG_NAME.fullmatch(name)}) > 1:
+        raise InputError(
+            f"the columns {format_names(selected)} of {owner} differ; name one with --split-column, or none"
+        )
     priority = {UNSPLIT_NAME: 0, "train": 1, "val": 3, "test": 4}  # a row is trained on only if all columns agree
-    return found, [max(row, key=lambda split: priority.get(split, 2)) for row in zip(*cells.values(), strict=True)]
+    return selected, [max(row, key=lambda split: priority.get(split, 2)) for row in zip(*cells.values(), strict=True)]
 
 
 def _may_hold_splits(name: str, values: set[str], has_labels: bool) -> bool:

@@ -27,10 +27,10 @@ class ImageIndex:
         matches = {cell: self._match_cell(cell) for cell in cells}
         prefixes = Counter(prefix for prefix, paths in matches.values() if paths)
         common_prefix = max(prefixes, key=prefixes.__getitem__, default="")
-        found = {cell: paths if prefix == common_prefix else [] for cell, (prefix, paths) in matches.items()}
-        whole = {cell: [x for x in paths if x.count(os.sep) <= cell.count("/")] for cell, paths in found.items()}
-        copy_count = sum(0 < len(whole[cell]) < len(paths) for cell, paths in found.items())  # such as thumbs/1.jpg
-        return [whole[cell] if 2 * copy_count >= len(found) else whole[cell] or found[cell] for cell in cells]
+        files = {cell: paths if prefix == common_prefix else [] for cell, (prefix, paths) in matches.items()}
+        whole = {cell: [x for x in paths if x.count(os.sep) <= cell.count("/")] for cell, paths in files.items()}
+        copy_count = sum(0 < len(whole[cell]) < len(paths) for cell, paths in files.items())  # such as thumbs/1.jpg
+        return [whole[cell] if 2 * copy_count >= len(files) else whole[cell] or files[cell] for cell in cells]
 
     def _match_cell(self, cell: str) -> tuple[str, list[str]]:
         """Returns the leading directories of `cell` that are not below the root, and the files that the rest names."""

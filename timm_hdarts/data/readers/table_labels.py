@@ -47,23 +47,25 @@ def _find_columns(table: LabelTable, name: str | None, first: list[str], classes
         return first if table.columns.keys() >= set(first) else []
     if name:
         return [columns.find_named_column(name, list(table.columns), table.path)]
-    found = {x: cells for x, cells in table.other_columns.items() if any(cells) or x in named}
-    flags = [x for x, cells in found.items() if set(map(str.lower, cells)) <= {"", *columns.BOOLEANS}]
+    options = {x: cells for x, cells in table.other_columns.items() if any(cells) or x in named}
+    flags = [x for x, cells in options.items() if set(map(str.lower, cells)) <= {"", *columns.BOOLEANS}]
     flags = [x for x in flags if x in classes or not classes]
     if len(flags) > 1 and table.header and (classes or not named):
         labels = _decode_one_hot(table, flags)
-        if classes or all(label or not cell for label, cell in zip(labels, found[flags[0]], strict=True)):
+        if classes or all(label or not cell for label, cell in zip(labels, options[flags[0]], strict=True)):
             return flags
     if classes:  # numbers may equal class names by accident, so they count only in a column named for labels
-        found = {x: found[x] for x in found if x in named or not (table.header and columns.is_numeric(found[x]))}
-        found = {x: cells for x, cells in found.items() if 2 * sum(cell in classes for cell in cells) > len(cells)}
-    has_box = not table.header and list(map(columns.is_numeric, found.values())) == [False, True, True, True, True]
-    is_pair = len(table.columns) == 2 and all(map(columns.is_numeric, found.values()))
+        options = {
+            x: options[x] for x in options if x in named or not (table.header and columns.is_numeric(options[x]))
+        }
+        options = {x: cells for x, cells in options.items() if 2 * sum(cell in classes for cell in cells) > len(cells)}
+    has_box = not table.header and list(map(columns.is_numeric, options.values())) == [False, True, True, True, True]
+    is_pair = len(table.columns) == 2 and all(map(columns.is_numeric, options.values()))
     if has_box or (
-        len(found) == 1 and (classes or is_pair or not table.header)
+        len(options) == 1 and (classes or is_pair or not table.header)
     ):  # in Tiny-ImageNet, a box follows the class
-        return list(found)[:1]
-    return [name] if (name := columns.choose_label_column(found, table.path)) else []
+        return list(options)[:1]
+    return [name] if (name := columns.choose_label_column(options, table.path)) else []
 
 
 def _read_classes(table: LabelTable, name: str, is_named: bool) -> list[str]:
@@ -92,9 +94,9 @@ def _read_classes(table: LabelTable, name: str, is_named: bool) -> list[str]:
 def _decode_one_hot(table: LabelTable, names: list[str]) -> list[str]:
     labels = []
     for row in range(len(table.splits)):
-        if len(found := [name for name in names if columns.BOOLEANS.get(table.columns[name][row].lower())]) > 1:
-            raise table.create_error(row, f"{format_names(found)} are all set; {MULTI_LABEL}. See --label-column")
-        labels.append("".join(found))
+        if len(set_names := [name for name in names if columns.BOOLEANS.get(table.columns[name][row].lower())]) > 1:
+            raise table.create_error(row, f"{format_names(set_names)} are all set; {MULTI_LABEL}. See --label-column")
+        labels.append("".join(set_names))
     return labels
 
 
